@@ -1,0 +1,24 @@
+"""Post-training for language models as PyTorch Lightning modules."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from litpost.algorithms import GRPO, SFT
+    from litpost.data import ChatData
+    from litpost.errors import UsageError
+
+__all__ = ["GRPO", "SFT", "ChatData", "UsageError"]
+
+# Resolved on first use, so that `litpost --help` does not wait for torch.
+_HOMES = {"GRPO": "algorithms", "SFT": "algorithms", "ChatData": "data", "UsageError": "errors"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'litpost' has no attribute {name!r}")
+    return getattr(import_module(f"litpost.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,53 @@
+"""The optimizer, and what happens to gradients before it steps."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+from lightning.pytorch import Trainer
+from torch import nn
+from torch.optim import Optimizer
+
+from litpost.errors import require
+
+OptimizerFactory = Callable[[Iterable], Optimizer]
+
+DEFAULT_MAX_GRAD_NORM = 1.0
+
+
+def build_optimizer(
+    parameters: list[nn.Parameter], lr: float, weight_decay: float, factory: OptimizerFactory | None
+) -> Optimizer:
+    require(parameters, "The actor has no trainable parameters.")
+    if factory is None:
+        matrices = {"params": [each for each in parameters if each.ndim > 1], "weight_decay": weight_decay}
+        biases_and_norms = {"params": [each for each in parameters if each.ndim <= 1], "weight_decay": 0.0}
+        return torch.optim.AdamW([matrices, biases_and_norms], lr=lr, fused=True)
+    optimizer = factory([{"params": parameters, "lr": lr}])
+    own_lr = optimizer.defaults.get("lr", lr)
+    declared = inspect.signature(type(optimizer)).parameters.get("lr")
+    require(
+        own_lr == lr or declared is None or own_lr == declared.default,
+        f"The optimizer has lr={own_lr} but the module has lr={lr}. Set the learning rate on the module.",
+    )
+    return optimizer
+
+
+def clip_gradients(trainer: Trainer, optimizer: Optimizer) -> float:
+    """Clips as the trainer's settings say, to a norm of 1 if they say nothing. Returns the norm before."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
+        scaler.unscale_(optimizer)  # Lightning leaves that to a fused optimizer, which is too late.
+    parameters = [
+        each for group in optimizer.param_groups for each in group["params"] if each.grad is not None
+    ]
+    total = torch.nn.utils.get_total_norm([each.grad for each in parameters])
+    norm = float(total)
+    limit = DEFAULT_MAX_GRAD_NORM if trainer.gradient_clip_val is None else trainer.gradient_clip_val
+    if limit > 0 and math.isfinite(norm):
+        if trainer.gradient_clip_algorithm == "value":
+            torch.nn.utils.clip_grad_value_(parameters, limit)
+        elif norm > limit:
+            torch.nn.utils.clip_grads_with_norm_(parameters, limit, total)
+    return norm

@@ -1,0 +1,55 @@
+"""What a Trainer's settings mean for litpost, and which ones it refuses."""
+
+import math
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities import rank_zero_warn
+
+from litpost.data import ChatData
+from litpost.errors import require
+
+_COMPUTE_TYPES = {
+    "32-true": torch.float32,
+    "bf16-mixed": torch.bfloat16,
+    "bf16-true": torch.bfloat16,
+    "16-mixed": torch.float16,
+}
+
+
+def check_trainer(trainer: Trainer) -> None:
+    require(
+        isinstance(getattr(trainer, "datamodule", None), ChatData),
+        "Give the data as ChatData: trainer.fit(module, datamodule=ChatData(...)).",
+    )
+    require(
+        trainer.accumulate_grad_batches == 1,
+        "accumulate_grad_batches must be 1. Set ChatData's batch_size to the rows you want in a step; "
+        "micro_batch_tokens limits the memory that they take.",
+    )
+    strategy = trainer.strategy
+    require(
+        isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
+        and not isinstance(strategy, DeepSpeedStrategy),
+        f"{type(strategy).__name__} is not supported. Use one device or strategy='ddp'.",
+    )
+    require(
+        trainer.precision in _COMPUTE_TYPES,
+        f"precision must be one of {', '.join(_COMPUTE_TYPES)}; got {trainer.precision}.",
+    )
+    require(
+        not trainer.overfit_batches, "overfit_batches cannot apply. Give ChatData only the rows to overfit."
+    )
+    if trainer.precision == "bf16-true":
+        rank_zero_warn("With precision='bf16-true', small updates round away. 'bf16-mixed' keeps them.")
+
+
+def compute_type(trainer: Trainer) -> torch.dtype:
+    return _COMPUTE_TYPES[trainer.precision]
+
+
+def total_steps(trainer: Trainer) -> float:
+    """Infinite if the run has no limit in steps or epochs."""
+    steps = trainer.estimated_stepping_batches
+    return math.inf if steps < 0 else steps

@@ -1,0 +1,21 @@
+"""From rows to token sequences, batches and packs."""
+
+from litpost.data.chat import ChatFormat
+from litpost.data.examples import Demonstration, Prompt, Row
+from litpost.data.module import Batch, ChatData
+from litpost.data.pack import Pack
+from litpost.data.planning import Planner, Update
+from litpost.data.sequences import TokenSequence
+
+__all__ = [
+    "Batch",
+    "ChatData",
+    "ChatFormat",
+    "Demonstration",
+    "Pack",
+    "Planner",
+    "Prompt",
+    "Row",
+    "TokenSequence",
+    "Update",
+]

@@ -1,0 +1,177 @@
+"""Text and conversations as tokens, with the model's stock chat template."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from litpost.data.sequences import Ids, TokenSequence, as_ids
+from litpost.errors import RowError, UsageError
+
+Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
+
+# Stands in for a reply, to show what the template writes around one.
+_STAND_IN = "LitpostStandInReply"
+_STAND_IN_TURN = {"role": "assistant", "content": _STAND_IN}
+
+
+@dataclass
+class _Passage:
+    """Rendered text, and the character ranges of it that are trained."""
+
+    text: str
+    spans: list[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """A tokenizer, and the settings that decide how rows become its tokens."""
+
+    tokenizer: PreTrainedTokenizerBase
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    raw_prompts: bool = False
+
+    @property
+    def wraps_strings(self) -> bool:
+        """Whether a string prompt becomes a user turn."""
+        return self.tokenizer.chat_template is not None and not self.raw_prompts
+
+    def prompt(self, prompt: str | list[Message], tools: Tools = None) -> Ids:
+        """The tokens after which the model writes its reply, or continues an assistant turn."""
+        if isinstance(prompt, str):
+            if not self.wraps_strings:
+                return as_ids(self._tokenize(prompt, raw=True)[0])
+            prompt = [{"role": "user", "content": prompt}]
+        continues = prompt[-1]["role"] == "assistant"
+        text = self._render(
+            prompt, tools, add_generation_prompt=not continues, continue_final_message=continues
+        )
+        return as_ids(self._tokenize(text)[0])
+
+    def text(self, text: str, trained_from: int = 0) -> TokenSequence:
+        """Text with no template, trained from a character onward and ended by the EOS token."""
+        sequence = self._label(_Passage(text, [(trained_from, len(text))]), raw=True)
+        eos = self.tokenizer.eos_token_id
+        if eos is None or (sequence.target_count and sequence.ids[-1] == eos):
+            return sequence
+        return TokenSequence(as_ids([*sequence.ids, eos]), np.append(sequence.trained, True))
+
+    def conversation(
+        self, messages: list[Message], tools: Tools = None, trained_from: int = 0
+    ) -> list[TokenSequence]:
+        """Sequences that train each assistant turn from message `trained_from` on, with its terminator.
+
+        Each turn is trained in the context that it would be sampled in. That is one sequence, unless
+        the template rewrites earlier turns (dropping their reasoning, say): then a new one starts.
+        """
+        passages: list[_Passage] = []
+        for index in range(trained_from, len(messages)):
+            if messages[index]["role"] != "assistant":
+                continue
+            passage = self._turn(messages[:index], messages[index], tools)
+            if passages and passage.text.startswith(passages[-1].text):
+                passage.spans = passages.pop().spans + passage.spans
+            passages.append(passage)
+        return [self._label(passage) for passage in passages]
+
+    @cached_property
+    def end_of_turn_id(self) -> int | None:
+        """The token with which the template closes an assistant turn."""
+        if self.tokenizer.chat_template is None:
+            return None
+        try:
+            rendered = self._render([{"role": "user", "content": "Hello"}, _STAND_IN_TURN], None)
+        except RowError:  # The template needs more than this; rows that use it will say what.
+            return None
+        return self._terminator(rendered.rpartition(_STAND_IN)[2])[0]
+
+    def _turn(self, history: list[Message], reply: Message, tools: Tools) -> _Passage:
+        """The conversation up to the end of `reply`, and where in it the reply is."""
+        text = self._render([*history, reply], tools)
+        header, found, trailer = self._render([*history, _STAND_IN_TURN], tools).rpartition(_STAND_IN)
+        if not found:
+            raise RowError("the chat template leaves out the assistant's text")
+        start = len(header)
+        if not text.startswith(header):
+            # Reasoning or a tool call changes how the turn opens: train from where sampling would start.
+            opening = self._render(history, tools, add_generation_prompt=True)
+            start = len(opening if text.startswith(opening) else commonprefix([header, text]))
+            if start < len(commonprefix([opening, header])):
+                raise RowError("the chat template renders earlier turns differently depending on the reply")
+        after_terminator = trailer[self._terminator(trailer)[1] :]
+        end = len(text.removesuffix(after_terminator))
+        return _Passage(text[:end], [(start, end)])
+
+    def _terminator(self, trailer: str) -> tuple[int | None, int]:
+        """The first control token in what follows a reply, and the character at which it ends."""
+        if trailer not in self._terminators:
+            ids, offsets = self._tokenize(trailer)
+            ends = (
+                (id_, end) for id_, (_, end) in zip(ids, offsets, strict=True) if id_ in self._control_ids
+            )
+            self._terminators[trailer] = next(ends, (None, len(trailer)))
+        return self._terminators[trailer]
+
+    @cached_property
+    def _terminators(self) -> dict[str, tuple[int | None, int]]:
+        return {}
+
+    @cached_property
+    def _control_ids(self) -> frozenset[int]:
+        # Some vocabularies add runs of whitespace as tokens; those are text.
+        return frozenset(
+            id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip()
+        )
+
+    def _label(self, passage: _Passage, raw: bool = False) -> TokenSequence:
+        ids, offsets = self._tokenize(passage.text, raw)
+        starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
+        trained = np.zeros(len(ids), dtype=bool)
+        for start, end in passage.spans:
+            first = bisect_right(ends, start)
+            # A role marker may swallow the whitespace that opens a reply; it is still not the reply.
+            is_marker = first < len(ids) and ids[first] in self._control_ids
+            if is_marker and passage.text[start : ends[first]].isspace():
+                first += 1
+            trained[first : bisect_left(starts, end)] = True
+        trained[:1] = False
+        return TokenSequence(as_ids(ids), trained)
+
+    def _tokenize(self, text: str, raw: bool = False) -> tuple[list[int], list[tuple[int, int]]]:
+        """Ids and character ranges. Templates write their own BOS; raw text gets the tokenizer's."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RowError(
+                f"its text holds half of a Unicode surrogate pair, {text[error.start]!r}"
+            ) from None
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
+        if raw and ids[: len(self._opening_ids)] != self._opening_ids:
+            return self._opening_ids + ids, [(0, 0)] * len(self._opening_ids) + offsets
+        return ids, offsets
+
+    @cached_property
+    def _opening_ids(self) -> list[int]:
+        """What the tokenizer puts before any text. What it puts after would end a prompt too soon."""
+        encoded = self.tokenizer("a", return_special_tokens_mask=True)
+        return encoded["input_ids"][: encoded["special_tokens_mask"].index(0)]
+
+    def _render(self, messages: list[Message], tools: Tools, **options: bool) -> str:
+        if self.tokenizer.chat_template is None:
+            raise UsageError(
+                f"The rows hold messages, but the tokenizer of {self.tokenizer.name_or_path or 'the model'} has "
+                "no chat template. Use a chat model, pass a tokenizer that has one, or use string rows."
+            )
+        arguments: dict[str, Any] = {**self.template_kwargs, **options, **({"tools": tools} if tools else {})}
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments))
+        except (TemplateError, TypeError, ValueError) as error:
+            raise RowError(f"the chat template refused it: {error}") from error

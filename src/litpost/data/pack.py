@@ -1,0 +1,47 @@
+"""A pack: the items of one forward pass."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Generic
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from litpost.data.sequences import ItemT
+from litpost.data.tree import PrefixTree
+
+
+class Pack(Generic[ItemT]):
+    """Items that go through the model together.
+
+    A per-token tensor holds one value for each trained token, item after item, with no padding.
+    """
+
+    def __init__(self, items: Sequence[ItemT], device: torch.device) -> None:
+        self.items = items
+        self.device = device
+        self.sequences = [sequence for item in items for sequence in item.sequences]
+        self.tokens_per_item = [sum(sequence.target_count for sequence in item.sequences) for item in items]
+
+    @cached_property
+    def tree(self) -> PrefixTree:
+        return PrefixTree([sequence.inputs for sequence in self.sequences])
+
+    @cached_property
+    def targets(self) -> Tensor:
+        """The trained tokens' ids."""
+        ids = np.concatenate([sequence.ids[sequence.target_positions] for sequence in self.sequences])
+        return self.tensor(ids.astype(np.int64))
+
+    def tensor(self, values: ArrayLike) -> Tensor:
+        return torch.from_numpy(np.asarray(values)).to(self.device, non_blocking=self.device.type == "cuda")
+
+    def spread(self, per_item: Sequence[float]) -> Tensor:
+        """Repeat each item's value over its trained tokens."""
+        return self.tensor(np.repeat(np.asarray(per_item, dtype=np.float32), self.tokens_per_item))
+
+    def sum_per_sequence(self, per_token: Tensor) -> Tensor:
+        parts = per_token.split([sequence.target_count for sequence in self.sequences])
+        return torch.stack([part.sum() for part in parts])

@@ -1,0 +1,28 @@
+"""The little that litpost asks of `torch.distributed`."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process among those that share a run."""
+
+    index: int = 0
+    count: int = 1
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order. All ranks must call it."""
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count
+        dist.all_gather_object(values, value)
+        return values
+
+    def share(self, items: list[T]) -> list[T]:
+        """This rank's run of neighbouring items. The runs differ in length by at most one."""
+        return items[len(items) * self.index // self.count : len(items) * (self.index + 1) // self.count]

@@ -1,0 +1,24 @@
+"""The errors that a user can fix."""
+
+from collections.abc import Collection
+
+
+class UsageError(ValueError):
+    """A mistake in the settings or the data. The command line prints it without a traceback."""
+
+
+class RowError(UsageError):
+    """One row cannot be used. The data module adds where the row is and how to skip it."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def require_choice(name: str, value: str, choices: Collection[str]) -> None:
+    require(value in choices, f"{name} must be one of {', '.join(choices)}; got {value!r}.")
+
+
+def require_count(name: str, value: int) -> None:
+    require(value >= 1 and value % 1 == 0, f"{name} must be a whole number of at least 1; got {value}.")

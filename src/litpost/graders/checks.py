@@ -1,0 +1,115 @@
+"""Graders that compare a reply with a column of its row."""
+
+import re
+from abc import abstractmethod
+from fractions import Fraction
+from typing import Any
+
+from litpost.data import Row
+from litpost.data.chat import Message
+from litpost.errors import RowError, require
+from litpost.graders.interface import Grader, Scores, reply_text
+
+_NUMBER = re.compile(
+    r"""
+    (?P<minus> (?<![\w)]) [-\u2212] \\? [$€£]? )?          # a sign, but not the dash of 3-4
+    (?: \\[dt]?frac \{ (?P<top> -?\d{1,99} ) \} \{ (?P<bottom> \d{1,99} ) \}
+      | (?P<digits> (?: \d{1,3} (?: (?:,|\{,\}) \d{3} )+ (?!\d) | \d+ ) (?: \.\d+ )? | (?<![\w.]) \.\d+ )
+        (?: (?P<exponent> [eE] [-+]? \d{1,3} ) (?!\d) | / (?P<divisor> \d{1,99} ) (?!\d|[.,]\d) )?
+    )
+    """,
+    re.VERBOSE,
+)
+_ANSWER_MARKER = re.compile(r"####(?=[ \t]*[-\u2212$€£.\d])|\\boxed\{|<answer>")
+_MOST_DIGITS = 1000
+
+
+class _ColumnCheck(Grader):
+    """1 if the reply matches the row's answer, else 0. A null answer leaves the sample unscored."""
+
+    def __init__(self, column: str) -> None:
+        self.column = column
+
+    def __call__(self, completions: list[str] | list[list[Message]], **columns: Any) -> Scores:
+        return [
+            None if answer is None else float(self.matches(reply_text(completion), answer))
+            for completion, answer in zip(completions, columns[self.column], strict=True)
+        ]
+
+    def check(self, row: Row) -> None:
+        if self.column not in row:
+            others = ", ".join(map(repr, row)) or "none"
+            raise RowError(
+                f"{type(self).__name__} needs the column {self.column!r}; its other columns are {others}"
+            )
+        if row[self.column] is not None:
+            self.matches("", row[self.column])
+
+    @abstractmethod
+    def matches(self, reply: str, answer: Any) -> bool:
+        """Raises `RowError` if no reply could be compared with `answer`."""
+
+
+class ExactMatch(_ColumnCheck):
+    """1 if the whole reply is the row's answer, or one of a list of answers. Outer whitespace is ignored.
+
+    Args:
+        column: The column that holds the answer.
+        ignore_case: Accept any letter case.
+        allow_full_stop: Accept a full stop after the answer.
+    """
+
+    def __init__(
+        self, column: str = "answer", ignore_case: bool = False, allow_full_stop: bool = False
+    ) -> None:
+        super().__init__(column)
+        self.ignore_case = ignore_case
+        self.allow_full_stop = allow_full_stop
+
+    def matches(self, reply: str, answer: Any) -> bool:
+        answers = answer if isinstance(answer, list | tuple) else [answer]
+        if not answers or not all(isinstance(each, str | int | float) for each in answers):
+            raise RowError(f"ExactMatch needs text, a number or a list of them in {self.column!r}")
+        reply = self._normalised(reply)
+        forms = {reply, reply.removesuffix(".")} if self.allow_full_stop else {reply}
+        return any(self._normalised(str(each)) in forms for each in answers)
+
+    def _normalised(self, text: str) -> str:
+        return text.strip().casefold() if self.ignore_case else text.strip()
+
+
+class NumericAnswer(_ColumnCheck):
+    """1 if the reply's final number is the row's.
+
+    The final number is the first one after the last `####`, `\\boxed{` or `<answer>`, or else the last one.
+
+    Args:
+        column: The column that holds the answer: a number, or text that is read as a reply is.
+        tolerance: The largest difference accepted, as a fraction of the answer.
+    """
+
+    def __init__(self, column: str = "answer", tolerance: float = 0.0) -> None:
+        super().__init__(column)
+        require(tolerance >= 0, f"tolerance must not be negative; got {tolerance}.")
+        self.tolerance = tolerance
+
+    def matches(self, reply: str, answer: Any) -> bool:
+        expected = final_number(str(answer)) if isinstance(answer, str | int | float) else None
+        if expected is None:
+            raise RowError(f"NumericAnswer finds no number in {self.column!r}: {str(answer)[:60]!r}")
+        found = final_number(reply)
+        return found is not None and abs(found - expected) <= Fraction(str(self.tolerance)) * abs(expected)
+
+
+def final_number(text: str) -> Fraction | None:
+    markers = list(_ANSWER_MARKER.finditer(text))
+    marked = _NUMBER.search(text, markers[-1].end()) if markers else None
+    numbers = [marked] if marked else list(_NUMBER.finditer(text))
+    if not numbers or len(numbers[-1][0]) > _MOST_DIGITS:
+        return None
+    parts = numbers[-1].groupdict(default="")
+    denominator = int(parts["bottom"] or parts["divisor"] or 1)
+    if denominator == 0:
+        return None
+    value = Fraction(parts["top"] or re.sub(r"[,{}]", "", parts["digits"]) + parts["exponent"]) / denominator
+    return -value if parts["minus"] else value

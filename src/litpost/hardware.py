@@ -1,0 +1,39 @@
+"""Defaults that depend on the machine."""
+
+import ctypes
+import platform
+from typing import Literal
+
+import torch
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
+
+def default_precision(accelerator: str = "auto") -> Literal["bf16-mixed", "32-true"]:
+    """`bf16-mixed` where the hardware multiplies bf16 natively. Emulated bf16 is slower than fp32."""
+    if accelerator != "cpu" and torch.cuda.is_available():
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return "bf16-mixed" if native else "32-true"
+
+
+def default_micro_batch_tokens(device: torch.device) -> int:
+    return 1024 if device.type == "cpu" else 4096
+
+
+def default_cache_bytes(device: torch.device) -> int:
+    """The most that the sampler's key-value cache may take."""
+    if device.type != "cuda":
+        return 2 << 30
+    free, _ = torch.cuda.mem_get_info(device)
+    return (free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)) // 2
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large freed blocks. By default each is unmapped and page-faulted in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -1,0 +1,88 @@
+"""How litpost's attention gets into an unmodified Transformers model."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+_IMPLEMENTATION = "litpost"
+
+
+@dataclass(frozen=True)
+class LayerOptions:
+    """What one layer asks of attention."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+
+
+class Attention(Protocol):
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        """Called once for each layer, in order. Tensors are [tokens, heads, head size], as is the result."""
+
+
+def use_custom_attention(model: PreTrainedModel) -> None:
+    """From here on, `model` runs only through `run_backbone`."""
+    AttentionInterface.register(_IMPLEMENTATION, _attend)
+    AttentionMaskInterface.register(_IMPLEMENTATION, _describe_mask)
+    model.set_attn_implementation(_IMPLEMENTATION)
+
+
+def run_backbone(model: PreTrainedModel, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+    """The final hidden states of a flat list of tokens. Only `attention` knows how they relate."""
+    output = model.base_model(
+        input_ids=ids[None],
+        position_ids=positions[None],
+        # Without a mask, Transformers waits on the device to search the positions for boundaries.
+        attention_mask=torch.ones_like(ids[None], dtype=torch.bool),
+        use_cache=False,
+        return_dict=True,
+        litpost_attention=attention,
+    )
+    return output.last_hidden_state[0]
+
+
+def attention_weights(scores: Tensor, mask: Tensor, options: LayerOptions) -> Tensor:
+    """Softmax weights from the raw query-key products, which are overwritten, and an additive mask."""
+    scale = options.scale
+    if options.softcap:
+        scores, scale = scores.mul_(scale / options.softcap).tanh_(), options.softcap
+    return torch.add(mask, scores, alpha=scale).softmax(-1)
+
+
+def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf)
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Takes a mask's place, so that each layer reports the window that its own mask would have had."""
+
+    window: int | None
+
+
+def _describe_mask(local_size: int | None = None, **_: Any) -> _Mask:
+    return _Mask(local_size)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: _Mask,
+    *,
+    litpost_attention: Attention,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    for name in ("s_aux", "position_bias", "alibi"):
+        if others.get(name) is not None:
+            raise NotImplementedError(f"its attention takes {name}")
+    options = LayerOptions(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap)
+    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    return litpost_attention(query, key, value, options)[None], None

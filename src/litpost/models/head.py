@@ -1,0 +1,132 @@
+"""The vocabulary head, on trained positions only and a slice of the vocabulary at a time."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+# Logits in one slice: on a CPU few enough to stay in cache, elsewhere enough to fill the device.
+_SLICE_ON_CPU, _SLICE_ELSEWHERE = 1 << 20, 1 << 26
+# Up to this many bytes of logits are kept for the backward pass, which recomputes the rest.
+_KEPT_BYTES = 128 << 20
+
+
+class TokenScores(NamedTuple):
+    """For each trained token: its log-probability, and whether no token was more likely."""
+
+    log_probs: Tensor
+    is_top: Tensor
+
+
+@dataclass(frozen=True)
+class VocabularyHead:
+    """logits = softcap * tanh(scale * linear(hidden) / softcap)."""
+
+    linear: nn.Linear
+    scale: float = 1.0
+    softcap: float | None = None
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> Self:
+        """The head that the config describes. `routes` checks it against the model's own."""
+        config = model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (
+            getattr(config, "logits_scaling", None) or 1.0
+        )
+        return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        weight = self.linear.weight
+        return self.finish(nn.functional.linear(hidden.to(weight.dtype), weight, self.linear.bias))
+
+    def scores(self, hidden: Tensor, targets: Tensor, temperature: float) -> TokenScores:
+        weight, keep = self.linear.weight, torch.is_grad_enabled()
+        return TokenScores(
+            *_SlicedScores.apply(
+                hidden.to(weight.dtype), weight, self.linear.bias, targets, self, temperature, keep
+            )
+        )
+
+    def finish(self, products: Tensor, temperature: float = 1.0) -> Tensor:
+        """The linear layer's output as fp32 logits, in a tensor of their own."""
+        logits = products.to(torch.float32, copy=True)
+        if self.softcap:
+            return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / temperature)
+        return logits if self.scale == temperature else logits.mul_(self.scale / temperature)
+
+
+def _slices(vocabulary: int, hidden: Tensor) -> list[slice]:
+    logits = _SLICE_ON_CPU if hidden.is_cpu else _SLICE_ELSEWHERE
+    width = max(logits // max(len(hidden), 1) // 256, 1) * 256
+    return [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
+
+
+def _products(hidden: Tensor, weight: Tensor, bias: Tensor | None, words: slice) -> Tensor:
+    return nn.functional.linear(hidden, weight[words], None if bias is None else bias[words])
+
+
+def _locate(targets: Tensor, words: slice) -> tuple[Tensor, Tensor]:
+    """Each target's column in this slice, and whether it is in the slice at all."""
+    inside = targets.clamp(words.start, words.stop - 1)
+    return (inside - words.start)[:, None], (inside == targets)[:, None]
+
+
+class _SlicedScores(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        head: VocabularyHead,
+        temperature: float,
+        keep: bool,
+    ) -> tuple[Tensor, Tensor]:
+        chosen = torch.zeros(len(hidden), 1, device=hidden.device)
+        peaks, sums, kept = [], [], []
+        for words in _slices(len(weight), hidden):
+            products = _products(hidden, weight, bias, words)
+            fits = len(hidden) * words.stop * products.itemsize <= _KEPT_BYTES
+            kept.append(products if keep and fits else None)
+            logits = head.finish(products, temperature)
+            columns, inside = _locate(targets, words)
+            chosen = logits.gather(1, columns).where(inside, chosen)
+            peaks.append(logits.amax(1, keepdim=True))
+            sums.append(logits.sub_(peaks[-1]).exp_().sum(1, keepdim=True))
+        slice_peaks = torch.cat(peaks, 1)
+        peak = slice_peaks.amax(1, keepdim=True)
+        log_sum = (torch.cat(sums, 1) * (slice_peaks - peak).exp()).sum(1, keepdim=True).log()
+        is_top = (chosen == peak)[:, 0]
+        ctx.save_for_backward(hidden, weight, bias, targets, peak + log_sum, *kept)
+        ctx.head, ctx.temperature = head, temperature
+        ctx.mark_non_differentiable(is_top)
+        return (chosen - peak - log_sum)[:, 0], is_top
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, normaliser, *kept = ctx.saved_tensors
+        head, temperature = ctx.head, ctx.temperature
+        factor = gradient[:, None] * (-head.scale / temperature)
+        hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32)
+        weight_gradient = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        bias_gradient = torch.empty_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
+        for words, products in zip(_slices(len(weight), hidden), kept, strict=True):
+            logits = head.finish(
+                _products(hidden, weight, bias, words) if products is None else products, temperature
+            )
+            slope = (
+                factor * (1 - (logits * (temperature / head.softcap)).square()) if head.softcap else factor
+            )
+            columns, inside = _locate(targets, words)
+            # The gradient of a log-probability is the target's one-hot vector less the probabilities.
+            errors = logits.sub_(normaliser).exp_().scatter_add_(1, columns, -inside.float())
+            errors = errors.mul_(slope).to(hidden.dtype)
+            hidden_gradient += errors @ weight[words]
+            if weight_gradient is not None:
+                torch.mm(errors.T, hidden, out=weight_gradient[words])
+            if bias_gradient is not None:
+                bias_gradient[words] = errors.sum(0)
+        return hidden_gradient, weight_gradient, bias_gradient, None, None, None, None

@@ -1,0 +1,85 @@
+"""Finds out which fast paths give a model's own results, by running both."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from litpost.data.sequences import Ids, as_ids
+from litpost.data.tree import PrefixTree
+from litpost.models.attention import run_backbone, use_custom_attention
+from litpost.models.head import VocabularyHead
+from litpost.models.tree_attention import TreeAttention
+from litpost.models.working_copy import WorkingCopy
+
+_PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+
+
+@dataclass(frozen=True)
+class Route:
+    """Why a model cannot take each fast path. None means that it can."""
+
+    why_not_packed: str | None
+    why_own_head: str | None
+
+
+@torch.no_grad()
+def find_route(source: PreTrainedModel) -> Route:
+    model = WorkingCopy(source, torch.float32).model
+    return Route(why_own_head=_why_own_head(model), why_not_packed=_why_not_packed(model))
+
+
+def _probe_rows(model: PreTrainedModel) -> list[Ids]:
+    """A row, one that branches from it, and one that shares nothing with them."""
+    ids = np.random.default_rng(0).integers(len(model.get_input_embeddings().weight), size=(3, 8))
+    ids[1, :3] = ids[0, :3]
+    return [as_ids(row) for row in ids]
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    # TF32 products, where the user has switched them on, keep only ten bits.
+    is_tf32 = expected.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    tolerance = 2e-2 if is_tf32 or torch.backends.mkldnn.matmul.fp32_precision in ("bf16", "tf32") else 1e-4
+    return found.shape == expected.shape and bool((found - expected).norm() <= tolerance * expected.norm())
+
+
+def _why_own_head(model: PreTrainedModel) -> str | None:
+    linear = model.get_output_embeddings()
+    if type(linear) is not nn.Linear or model.base_model is model:
+        return "its head is not a plain linear layer"
+    ids = torch.tensor(_probe_rows(model)[0], device=model.device).long()[None]
+    hidden = model.base_model(input_ids=ids, use_cache=False, return_dict=True).last_hidden_state
+    if hidden.shape[-1] != linear.in_features:
+        return "it transforms the hidden states before its head"
+    # Amplified, so that a cap shows even where the logits are far below it.
+    gain = 100 / linear(hidden).abs().max().clamp(min=1e-6)
+    with linear.register_forward_hook(lambda _module, _inputs, products: products * gain):
+        expected = model(input_ids=ids, use_cache=False, return_dict=True).logits
+        found = VocabularyHead.of(model).finish(linear(hidden))
+    return None if _agree(found, expected) else "it computes its logits in a way of its own"
+
+
+def _why_not_packed(model: PreTrainedModel) -> str | None:
+    others = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _PACKABLE_LAYERS
+    if others:
+        return f"it has {' and '.join(sorted(others))} layers"
+    if not model.is_backend_compatible():
+        return "it takes no custom attention function"
+    rows = _probe_rows(model)
+    model.set_attn_implementation("eager")
+    ids = torch.tensor(np.stack(rows), device=model.device).long()
+    expected = model.base_model(input_ids=ids, use_cache=False, return_dict=True).last_hidden_state
+    tree = PrefixTree(rows)
+    ids, positions, paths = (
+        torch.tensor(array, device=model.device) for array in (tree.ids, tree.positions, np.stack(tree.paths))
+    )
+    use_custom_attention(model)
+    try:
+        found = run_backbone(model, ids, positions, TreeAttention(tree, model.device))[paths]
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Whatever a model's own code raises, the padded route is the answer.
+        return f"it fails with a custom attention function ({type(error).__name__}: {error})"
+    return None if _agree(found, expected) else "its results change when rows are packed"

@@ -1,0 +1,46 @@
+"""From the rewards of a group of samples to their advantages."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from litpost.errors import require
+
+
+def flat_groups(rewards: Tensor) -> Tensor:
+    """Which groups of `rewards` [groups, samples] have no two scores that differ."""
+    highest = rewards.nan_to_num(nan=-torch.inf).amax(-1)
+    lowest = rewards.nan_to_num(nan=torch.inf).amin(-1)
+    return highest <= lowest
+
+
+class Advantages(ABC):
+    @abstractmethod
+    def __call__(self, rewards: Tensor) -> Tensor:
+        """Map rewards [groups, samples] to advantages of that shape. NaN marks an unscored sample."""
+
+
+class GroupRelative(Advantages):
+    """A = (reward - group mean) / (group standard deviation + epsilon), as in arXiv:2402.03300.
+
+    An unscored sample stays out of its group's statistics and gets 0.
+
+    Args:
+        scale: Divide by the group's standard deviation (with Bessel's correction).
+        epsilon: Added to the standard deviation.
+    """
+
+    def __init__(self, scale: bool = True, epsilon: float = 1e-4) -> None:
+        require(epsilon >= 0, f"epsilon must not be negative; got {epsilon}.")
+        self.scale = scale
+        self.epsilon = epsilon
+
+    def __call__(self, rewards: Tensor) -> Tensor:
+        scored = ~rewards.isnan()
+        advantages = rewards - rewards.nanmean(-1, keepdim=True)
+        if self.scale:
+            variance = advantages.square().nansum(-1, keepdim=True) / (scored.sum(-1, keepdim=True) - 1)
+            advantages = advantages / (variance.sqrt() + self.epsilon)
+        # Compared, not subtracted: the mean of equal rewards is not always that reward.
+        return advantages.where(scored & ~flat_groups(rewards)[:, None], 0.0)

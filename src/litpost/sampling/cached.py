@@ -1,0 +1,104 @@
+"""The sampler for models that take the packed route."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from litpost.data.planning import Cutter
+from litpost.data.tree import PrefixTree
+from litpost.hardware import default_cache_bytes
+from litpost.models import LanguageModel
+from litpost.models.attention import LayerOptions, run_backbone
+from litpost.models.tree_attention import TreeAttention
+from litpost.sampling.cache import SlotCache, padded_width
+from litpost.sampling.drafts import Draft, by_prompt, extend
+from litpost.sampling.interface import Completion, Request, SamplingRules
+
+
+@dataclass
+class _Prefilled:
+    """A prompt that has been read, and its samples that still wait for a slot."""
+
+    keys_and_values: list[Tensor]
+    last_hidden: Tensor
+    waiting: list[Draft]
+
+
+@dataclass
+class CachedSampler:
+    """Reads each distinct prompt once, and gives a finished row's slot to a waiting one."""
+
+    model: LanguageModel
+    tokenizer: PreTrainedTokenizerBase
+    pack_tokens: int
+    cache_bytes: int | None = None
+
+    @torch.inference_mode()
+    def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[Completion]:
+        drafts = [Draft(request) for request in requests]
+        if drafts:
+            with self.model.running() as model:
+                self._decode(model, drafts, rules)
+        return [draft.completion for draft in drafts]
+
+    def _decode(self, model: PreTrainedModel, drafts: list[Draft], rules: SamplingRules) -> None:
+        assert self.model.head is not None
+        prompts = self._prefill(model, by_prompt(drafts))
+        prompt: _Prefilled | None = next(prompts)
+        assert prompt is not None
+        cache = self._allocate(prompt.keys_and_values, drafts, rules)
+        active: list[Draft] = []
+        while active or prompt:
+            hidden = []
+            if active:
+                tokens = torch.tensor(
+                    [draft.completion.ids[-1] for draft in active], device=self.model.device
+                )
+                hidden.append(run_backbone(model, tokens, *cache.advance()))
+            while prompt and (rows := min(cache.slots - len(active), len(prompt.waiting))):
+                cache.admit(prompt.keys_and_values, rows)
+                hidden.append(prompt.last_hidden.expand(rows, -1))
+                active += prompt.waiting[:rows]
+                del prompt.waiting[:rows]
+                if not prompt.waiting:
+                    prompt = next(prompts, None)
+            extend(active, self.model.head.logits(torch.cat(hidden)), rules, self.tokenizer)
+            for row in reversed(range(len(active))):
+                if active[row].is_done:
+                    cache.release(row)
+                    active[row] = active[-1]
+                    active.pop()
+
+    def _prefill(self, model: PreTrainedModel, groups: list[list[Draft]]) -> Iterator[_Prefilled]:
+        """Reads prompts as prefix trees, a pack at a time and only when they are next in line."""
+        device = self.model.device
+        for run in Cutter([[group[0].prompt] for group in groups], share_prefixes=True).under(
+            self.pack_tokens
+        ):
+            tree = PrefixTree([groups[index][0].prompt for index in run])
+            attention = _RecordingAttention(tree, device)
+            ids, positions = (torch.from_numpy(array).to(device) for array in (tree.ids, tree.positions))
+            hidden = run_backbone(model, ids, positions, attention)
+            for index, path in zip(run, tree.paths, strict=True):
+                nodes = torch.from_numpy(path).to(device)
+                recorded = [tensor.index_select(0, nodes) for tensor in attention.recorded]
+                yield _Prefilled(recorded, hidden[path[-1]], groups[index])
+
+    def _allocate(self, like: list[Tensor], drafts: list[Draft], rules: SamplingRules) -> SlotCache:
+        capacity = padded_width(max(len(draft.prompt) for draft in drafts) + rules.max_new_tokens)
+        row_bytes = capacity * sum(tensor[0].nbytes for tensor in like)
+        budget = self.cache_bytes or default_cache_bytes(self.model.device)
+        return SlotCache(like, min(max(budget // row_bytes, 1), len(drafts)), capacity)
+
+
+class _RecordingAttention(TreeAttention):
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        super().__init__(tree, device)
+        self.recorded: list[Tensor] = []
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        self.recorded += [key, value]
+        return super().__call__(query, key, value, options)

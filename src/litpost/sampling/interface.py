@@ -1,0 +1,57 @@
+"""What any sampling engine takes and gives."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from litpost.data.sequences import Ids
+from litpost.errors import require, require_count
+from litpost.seeding import Seed
+
+
+@dataclass(frozen=True)
+class SamplingRules:
+    """Everything that shapes a sample. Nothing is inherited from the model. Temperature 0 is greedy."""
+
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    stop_ids: tuple[int, ...] = ()
+    stop_strings: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_count("max_new_tokens", self.max_new_tokens)
+        require(
+            0 <= self.temperature < math.inf, f"temperature must not be negative; got {self.temperature}."
+        )
+        require((self.top_k or 0) >= 0, f"top_k must not be negative; got {self.top_k}.")
+        require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1; got {self.top_p}.")
+        require(all(self.stop_strings), "A stop string must not be empty.")
+
+
+class Request(NamedTuple):
+    """One sample to draw. It depends on the prompt and the seed, not on its neighbours or its rank."""
+
+    prompt: Ids
+    seed: Seed
+
+
+@dataclass
+class Completion:
+    """
+    Attributes:
+        ids: The sampled tokens, with the one that stopped them.
+        log_probs: Theirs under the full softmax at the sampling temperature (1 when greedy).
+        finished: Whether a stop id or stop string ended it, and not the token limit.
+    """
+
+    ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    finished: bool = False
+
+
+class Sampler(Protocol):
+    def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[Completion]:
+        """One completion for each request, in order, from the model's current weights."""

@@ -1,0 +1,69 @@
+"""The sampler for models that take the padded route."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokenizerBase, StoppingCriteriaList
+
+from litpost.errors import require
+from litpost.models import LanguageModel
+from litpost.sampling.drafts import Draft, extend
+from litpost.sampling.interface import Completion, Request, SamplingRules
+
+
+@dataclass
+class PaddedSampler:
+    """Lets `generate` keep the model's own kind of cache, while the tokens are chosen as everywhere else.
+
+    A batch holds prompts of one length, because padding on the left leaks into some recurrent layers.
+    """
+
+    model: LanguageModel
+    tokenizer: PreTrainedTokenizerBase
+    pack_tokens: int
+    cache_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        require(
+            self.cache_bytes is None,
+            "sampler_cache_gb cannot apply on the padded route, where micro_batch_tokens limits sampling.",
+        )
+
+    @torch.inference_mode()
+    def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[Completion]:
+        drafts = [Draft(request) for request in requests]
+        by_length: dict[int, list[Draft]] = {}
+        for draft in drafts:
+            by_length.setdefault(len(draft.prompt), []).append(draft)
+        for length, group in by_length.items():
+            rows = max(self.pack_tokens // length, 1)
+            for start in range(0, len(group), rows):
+                self._generate(group[start : start + rows], rules)
+        return [draft.completion for draft in drafts]
+
+    def _generate(self, drafts: list[Draft], rules: SamplingRules) -> None:
+        def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
+            rows = [row for row, draft in enumerate(drafts) if not draft.is_done]
+            if rows:
+                extend([drafts[row] for row in rows], logits[rows].float(), rules, self.tokenizer)
+            chosen = torch.tensor([[draft.completion.ids[-1]] for draft in drafts], device=logits.device)
+            return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
+
+        def all_done(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            return torch.full((len(ids),), all(draft.is_done for draft in drafts), device=ids.device)
+
+        ids = torch.from_numpy(np.stack([draft.prompt for draft in drafts])).to(self.model.device).long()
+        with self.model.running() as model:
+            # On the working copy, where it replaces the penalties and cut-offs that the model ships with.
+            model.generation_config = GenerationConfig(max_new_tokens=rules.max_new_tokens, use_cache=True)
+            model.generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                logits_processor=LogitsProcessorList([force_our_choice]),
+                stopping_criteria=StoppingCriteriaList([all_done]),
+                synced_gpus=False,
+            )

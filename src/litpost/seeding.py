@@ -1,0 +1,28 @@
+"""Randomness as a function of the run's seed, so that no generator state is ever saved or shared."""
+
+import os
+from enum import IntEnum
+
+import numpy as np
+
+Seed = tuple[int, ...]
+
+
+class Purpose(IntEnum):
+    """Keeps the streams of one run apart. The values are part of what makes a run repeatable."""
+
+    ROW_ORDER = 0
+    MINIBATCHES = 1
+    ROLLOUT = 2
+    VALIDATION = 3
+    GENERATION = 4
+
+
+def derive_seed(purpose: Purpose, *keys: int) -> Seed:
+    """The run's seed is the one given to Lightning's `seed_everything`, or 0."""
+    return (int(os.environ.get("PL_GLOBAL_SEED", 0)), purpose, *keys)
+
+
+def generator(seed: Seed) -> np.random.Generator:
+    # As a spawn key, (1, 2) and (1, 2, 0) differ; as entropy they would not.
+    return np.random.default_rng(np.random.SeedSequence(seed[0], spawn_key=seed[1:]))
