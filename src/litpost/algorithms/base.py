@@ -107,6 +107,9 @@ class PostTrainingModule(ActorModule, ABC):
         metrics = self._means["train"].collect(self.ranks)
         metrics["tokens_per_second"] = self.step_tokens / (time.perf_counter() - self._step_started)
         self.log_dict({f"train/{name}": value for name, value in metrics.items()}, batch_size=1)
+        headline = "reward" if "reward" in metrics else "loss"
+        shown = {headline: metrics[headline], "tokens/s": metrics["tokens_per_second"]}
+        self.log_dict(shown, prog_bar=True, logger=False, batch_size=1)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """All of one update but its last backward pass, which is the only one that DDP reduces."""
@@ -193,4 +196,5 @@ class PostTrainingModule(ActorModule, ABC):
             share = sum(self._validation_totals[unit] / count for unit, count in counted.items())
             self.record("loss", share * self.ranks.count)
         metrics = self._means["val"].collect(self.ranks)
-        self.log_dict({f"val/{name}": value for name, value in metrics.items()}, batch_size=1, sync_dist=True)
+        for name, value in metrics.items():
+            self.log(f"val/{name}", value, prog_bar=name in ("loss", "reward"), batch_size=1, sync_dist=True)

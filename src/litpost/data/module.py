@@ -1,6 +1,7 @@
 """The data module."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, Literal, Protocol, TypeVar, runtime_checkable
 
@@ -158,7 +159,7 @@ class ChatData(LightningDataModule):
         assert trainer is not None
         return Batches(self.examples["train"], self.batch_size, self.shuffle, lambda: trainer.global_step)
 
-    def val_dataloader(self) -> Batches | list[Batches]:
-        if "validation" not in self.examples:
-            return []
-        return Batches(self.examples["validation"], self.validation_batch_size)
+    def val_dataloader(self) -> Batches:
+        # Having no validation data is no mistake, and an empty source has been refused already.
+        warnings.filterwarnings("ignore", f"Total length of `{Batches.__name__}` across ranks is zero")
+        return Batches(self.examples.get("validation", []), self.validation_batch_size)

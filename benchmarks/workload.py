@@ -1,0 +1,94 @@
+"""The work that every contender is given, and what each reports."""
+
+import itertools
+import random
+import time
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer
+
+from litpost.data import ChatFormat, Demonstration, Prompt
+from litpost.data.sources import Source, renamed
+
+LEARNING_RATE = 1e-6
+
+
+@dataclass
+class Workload:
+    """`batches` holds each step's rows; `encoded` holds the same rows as (ids, trained) lists."""
+
+    task: str
+    model: str
+    device: str
+    bf16: bool
+    group_size: int
+    max_new_tokens: int
+    micro_batch_rows: int
+    batches: list[list[dict]] = field(default_factory=list)
+    encoded: list[list[tuple[list[int], list[bool]]]] = field(default_factory=list)
+
+    @property
+    def rows(self) -> list[dict]:
+        return [row for batch in self.batches for row in batch]
+
+    def fill(self, rows: list[dict], steps: int, batch_size: int) -> None:
+        """Each batch is sorted by length, which is what suits the contenders that pad."""
+        chat = ChatFormat(AutoTokenizer.from_pretrained(self.model))
+        pairs = ((row, tokens) for row in itertools.cycle(rows) for tokens in self._encode(row, chat))
+        for _ in range(steps):
+            batch = sorted(itertools.islice(pairs, batch_size), key=lambda pair: len(pair[1][0]))
+            self.batches.append([row for row, _ in batch])
+            self.encoded.append([tokens for _, tokens in batch])
+
+    def _encode(self, row: dict, chat: ChatFormat) -> list[tuple[list[int], list[bool]]]:
+        if self.task != "sft":
+            return [(Prompt.from_row(row, chat).ids.tolist(), [])]
+        sequences = Demonstration.from_row(row, chat).sequences
+        if len(sequences) > 1:
+            raise SystemExit(
+                "This template splits conversations, so the contenders would train on other tokens."
+            )
+        return [(sequences[0].ids.tolist(), sequences[0].trained.tolist())]
+
+
+def load_rows(data: str, subset: str | None, split: str, columns: dict[str, str], seed: int) -> list[dict]:
+    if Path(data).exists():
+        source = Source(data, "benchmark")
+        rows = [source.parse(record) for _, record in source.records()]
+    else:
+        from datasets import load_dataset
+
+        rows = list(load_dataset(data, subset, split=split))
+    random.Random(seed).shuffle(rows)
+    return [dict(renamed(row, columns)) for row in rows]
+
+
+def as_prompt(row: dict) -> dict:
+    """The row without its reply, as messages, so that every contender applies the chat template."""
+    prompt = row["prompt"] if "prompt" in row else row["messages"][:-1]
+    return {"prompt": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt}
+
+
+class Stopwatch:
+    """Records each step: when it ended, and the lengths of the completions that it sampled."""
+
+    def __init__(self) -> None:
+        self.started = 0.0
+        self.ends: list[float] = []
+        self.completions: list[list[int]] = []
+
+    def start(self) -> None:
+        self.started = time.time()
+
+    def lap(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        self.ends.append(time.time())
+
+    def reward(self, completion_ids: list[list[int]], **_: object) -> list[float]:
+        """Arbitrary and all different. With real rewards, litpost would skip the groups that tie."""
+        self.completions.append([len(ids) for ids in completion_ids])
+        return [zlib.crc32(repr(place).encode()) / 2**32 for place in enumerate(completion_ids)]

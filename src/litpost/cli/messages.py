@@ -1,0 +1,2 @@
+def explain(error: BaseException) -> str:
+    return str(error)
