@@ -157,8 +157,8 @@ class PostTrainingModule(ActorModule, ABC):
         else:
             require(
                 is_finite,
-                f"The gradients in step {self.global_step} are not finite; the weights are as they were before "
-                "this update. Lower lr, or set skip_nonfinite_gradients: true.",
+                f"The gradients in step {self.global_step} are not finite, so the update was not applied. "
+                "Lower lr, or set skip_nonfinite_gradients: true.",
             )
 
     def configure_optimizers(self) -> OptimizerLRScheduler:

@@ -1,5 +1,7 @@
 """Metrics that come out the same however the work was split."""
 
+import math
+
 import torch
 from torch import Tensor
 from torchmetrics import MeanMetric
@@ -17,24 +19,17 @@ class Means:
         """Each element counts once. Nothing here waits for the device."""
         values = torch.as_tensor(values).detach().float()
         if name not in self._metrics:
-            self._metrics[name] = _mean_metric().to(values.device)
+            self._metrics[name] = MeanMetric(nan_strategy="disable").to(values.device)
         self._metrics[name].update(values.to(self._metrics[name].device))
 
     def collect(self, ranks: Ranks) -> dict[str, float]:
-        """The means over all ranks since the last call. All ranks must call it."""
-        parts = {
-            name: (float(metric.compute()), weight)
-            for name, metric in self._metrics.items()
-            if (weight := float(metric.weight))
-        }
+        """The means over all ranks since the last call; NaN for a mean of nothing. All ranks must call it."""
+        parts = {name: (float(each.mean_value), float(each.weight)) for name, each in self._metrics.items()}
         self._metrics = {}
         # One gather in place of torchmetrics' own sync, which hangs unless every rank has every name.
-        merged: dict[str, MeanMetric] = {}
-        for rank_parts in ranks.gather(parts):
-            for name, (mean, weight) in rank_parts.items():
-                merged.setdefault(name, _mean_metric()).update(mean, weight)
-        return {name: float(merged[name].compute()) for name in sorted(merged)}
-
-
-def _mean_metric() -> MeanMetric:
-    return MeanMetric(nan_strategy="disable", sync_on_compute=False)
+        shares = ranks.gather(parts)
+        means = {}
+        for name in sorted({name for share in shares for name in share}):
+            totals, weights = zip(*(share[name] for share in shares if name in share), strict=True)
+            means[name] = sum(totals) / sum(weights) if any(weights) else math.nan
+        return means

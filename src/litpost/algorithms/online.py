@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_warn
+
 from litpost.algorithms.base import PostTrainingModule
 from litpost.algorithms.trainer_settings import total_steps
 from litpost.data import Batch, ChatFormat, Prompt, Row
@@ -93,7 +95,8 @@ class OnlineModule(PostTrainingModule):
             return None
         require(
             self.rules.max_new_tokens < context,
-            f"max_new_tokens={self.rules.max_new_tokens} leaves no room for a prompt: the model takes {context} tokens.",
+            f"max_new_tokens={self.rules.max_new_tokens} leaves no room for a prompt: "
+            f"the model takes {context} tokens.",
         )
         return context - self.rules.max_new_tokens
 
@@ -101,6 +104,8 @@ class OnlineModule(PostTrainingModule):
         """`samples` graded trajectories for each prompt, in order and the same on every rank."""
         seed = derive_seed(Purpose.ROLLOUT, batch.index)
         trajectories = self._play(batch, samples, self.rules.temperature, seed)
+        if all(math.isnan(trajectory.reward) for trajectory in trajectories):
+            rank_zero_warn("No grader scored any completion in a step, so its reward taught nothing.")
         self.step_tokens = sum(trajectory.sampled_tokens for trajectory in trajectories)
         return trajectories
 

@@ -1,2 +1,72 @@
+"""One plain message from the tree of alternatives that jsonargparse reports."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from difflib import get_close_matches
+
+from lightning.pytorch import Trainer
+
+from litpost.algorithms import PostTrainingModule
+from litpost.data import ChatData
+from litpost.errors import UsageError
+from litpost.graders import Grader
+from litpost.objectives import Advantages, PolicyLoss, Schedule
+
+_KEY = re.compile(r'Parser key "([^"]+)":\s*')
+_SCAFFOLDING = re.compile(
+    r"Does not validate|Subtypes:|Errors:|Given value|Problem with given class_path '.*':$"
+    r"|Expected a <class 'NoneType'>|Expected a path but|$"
+)
+_UNKNOWN_OPTION = re.compile(r"Option '(.+)' is not accepted|does not accept option '(.+)'")
+_UNKNOWN_CLASS = re.compile(r"Expected a dot import path string: (.+)")
+
+
 def explain(error: BaseException) -> str:
-    return str(error)
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, UsageError):
+            return str(cause)
+        cause = cause.__cause__
+    message = str(error)
+    if message.startswith("Unexpected config"):
+        return "The config must be a YAML mapping with the sections trainer, model and data."
+    if not _KEY.match(message) and "Does not validate" not in message and not _UNKNOWN_OPTION.search(message):
+        return message
+    keys = []
+    for line in message.splitlines():
+        keys += _KEY.findall(line)
+        line = _KEY.sub("", line).strip().removeprefix("- ")
+        if not _SCAFFOLDING.match(line):
+            return (f"In {'.'.join(keys)}: " if keys else "") + _reworded(line, message)
+    return message
+
+
+def _reworded(problem: str, message: str) -> str:
+    classes = [each for root in _ROOTS for each in _family(root)]
+    if match := _UNKNOWN_OPTION.search(problem):
+        name = match[1] or match[2]
+        options = {option for each in classes for option in inspect.signature(each).parameters}
+        return f"There is no option {name!r}." + _suggestion(name.rpartition(".")[2], options)
+    if match := _UNKNOWN_CLASS.match(problem):
+        names = {each.__name__ for each in classes if not inspect.isabstract(each)}
+        hint = _suggestion(match[1], names) or " Give your own by its import path, as in my_module.MyClass."
+        return f"There is no class {match[1]!r}.{hint}"
+    if problem.startswith("Expected a typing.Literal"):
+        choices = ", ".join(re.findall(r"Expected a typing\.Literal\[(.*?)\]", message))
+        return f"Expected one of {choices}."
+    return re.sub(r"<class '([\w.]+)'>", r"value of type \1", problem)
+
+
+_ROOTS = (Trainer, ChatData, PostTrainingModule, Grader, Schedule, PolicyLoss, Advantages)
+
+
+def _family(root: type) -> Iterator[type]:
+    yield from (each for each in root.__mro__ if each is root or each.__module__.startswith("litpost"))
+    for child in root.__subclasses__():
+        yield from _family(child)
+
+
+def _suggestion(name: str, known: set[str]) -> str:
+    close = get_close_matches(name, sorted(known - {name}), n=1, cutoff=0.75)
+    return f" Did you mean {close[0]!r}?" if close else ""

@@ -1,6 +1,8 @@
 """`litpost fit` and `litpost validate`."""
 
+import sys
 from argparse import ArgumentError
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -19,6 +21,7 @@ from litpost.hardware import default_precision
 
 
 def run() -> None:
+    sys.path.append(str(Path.cwd()))  # So that a config can name a grader in a file beside it.
     try:
         TrainingCLI(
             PostTrainingModule,
@@ -28,7 +31,6 @@ def run() -> None:
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
             save_config_callback=SaveConfig,
-            save_config_kwargs={"save_to_log_dir": False},
             parser_kwargs={"prog": "litpost", "exit_on_error": False},
             trainer_defaults={
                 "default_root_dir": "runs",
@@ -37,7 +39,7 @@ def run() -> None:
                 "enable_model_summary": False,
             },
         )
-    except (ArgumentError, MisconfigurationException) as error:
+    except (ArgumentError, MisconfigurationException, OSError) as error:
         raise UsageError(explain(error)) from error
 
 

@@ -105,9 +105,20 @@ class ChatFormat:
             start = len(opening if text.startswith(opening) else commonprefix([header, text]))
             if start < len(commonprefix([opening, header])):
                 raise RowError("the chat template renders earlier turns differently depending on the reply")
-        after_terminator = trailer[self._terminator(trailer)[1] :]
-        end = len(text.removesuffix(after_terminator))
-        return _Passage(text[:end], [(start, end)])
+        terminator, terminator_end = self._terminator(trailer)
+        context, written = text[:start], text[start:].removesuffix(trailer[terminator_end:])
+        if terminator is None:  # Without one, the model would never learn to stop.
+            written += self.tokenizer.eos_token or ""
+        if history and history[0]["role"] == "system" and history[0]["content"].strip() not in context:
+            context = self._with_system_prompt(context, history, tools)
+        return _Passage(context + written, [(len(context), len(context) + len(written))])
+
+    def _with_system_prompt(self, context: str, history: list[Message], tools: Tools) -> str:
+        """Some of Mistral's templates write the system prompt only when asked for a reply."""
+        opening = self._render(history, tools, add_generation_prompt=True)
+        _, found, after = opening.rpartition(history[-1]["content"].strip() or opening)
+        _, matched, rest = context.rpartition(found + after)
+        return opening + rest if found and matched else context
 
     def _terminator(self, trailer: str) -> tuple[int | None, int]:
         """The first control token in what follows a reply, and the character at which it ends."""
@@ -167,8 +178,8 @@ class ChatFormat:
     def _render(self, messages: list[Message], tools: Tools, **options: bool) -> str:
         if self.tokenizer.chat_template is None:
             raise UsageError(
-                f"The rows hold messages, but the tokenizer of {self.tokenizer.name_or_path or 'the model'} has "
-                "no chat template. Use a chat model, pass a tokenizer that has one, or use string rows."
+                "The rows hold messages, but the tokenizer has no chat template. "
+                "Use a chat model, pass a tokenizer that has one, or use string rows."
             )
         arguments: dict[str, Any] = {**self.template_kwargs, **options, **({"tools": tools} if tools else {})}
         try:

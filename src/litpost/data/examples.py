@@ -33,12 +33,15 @@ class Demonstration:
     def from_row(cls, row: Row, chat: ChatFormat) -> Self:
         if _has(row, "prompt", "completion"):
             if _has(row, "messages"):
-                raise _ambiguous("messages", "prompt and completion")
+                raise RowError(
+                    "it has 'messages' as well as 'prompt' and 'completion'. "
+                    "Rename the one to ignore with `columns`, as in {unused: messages}"
+                )
             sequences = _completion_sequences(row, chat)
         elif _has(row, "messages"):
             sequences = chat.conversation(_messages(row, "messages"), _tools(row))
         elif _has(row, "text"):
-            sequences = [chat.text(_string(row, "text"))]
+            sequences = [chat.text(row["text"])] if _string(row, "text") else []
         else:
             raise _no_layout(row, "'messages', 'prompt' and 'completion', or 'text'")
         if not any(sequence.target_count for sequence in sequences):
@@ -108,12 +111,6 @@ def _no_layout(row: Row, expected: str) -> RowError:
     found = ", ".join(repr(name) + ("" if _has(row, name) else " (null)") for name in row) or "no columns"
     return RowError(
         f"it needs {expected}, but has {found}. Give other names with `columns`, as in {{prompt: question}}"
-    )
-
-
-def _ambiguous(first: str, second: str) -> RowError:
-    return RowError(
-        f"it has {first} as well as {second}. Rename the one to ignore with `columns`, as in {{unused: {first}}}"
     )
 
 

@@ -27,7 +27,8 @@ class Source:
         else:
             require(
                 isinstance(rows, Iterable) and not isinstance(rows, Mapping),
-                f"{split} must be a file, a list of rows or one split of a data set, not {type(rows).__name__}.",
+                f"{split} must be a file, a list of rows or one split of a data set, "
+                f"not {type(rows).__name__}.",
             )
             self._rows = list(rows) if isinstance(rows, Iterator) else rows  # type: ignore[assignment]
             self.name, self.record_name = f"{split} data", "row"
@@ -55,7 +56,7 @@ def _parse_line(line: str) -> Any:
         raise RowError("it is not UTF-8 text. Save the file as uncompressed UTF-8 JSON Lines") from None
     except json.JSONDecodeError as error:
         raise RowError(
-            f"it is not valid JSON ({error.msg}: column {error.pos + 1}). Each line must hold one whole object"
+            f"it is not valid JSON ({error.msg}: column {error.pos + 1}). A line must hold one whole row"
         ) from None
     except (RecursionError, ValueError) as error:
         raise RowError(f"it cannot be read as JSON ({error})") from None

@@ -20,7 +20,8 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
-_ANSWER_MARKER = re.compile(r"####(?=[ \t]*[-\u2212$€£.\d])|\\boxed\{|<answer>")
+# Not a Markdown heading, such as "#### Step 1" or "#### 1. Add them".
+_ANSWER_MARKER = re.compile(r"####(?=[ \t]*[-\u2212$€£.\d])(?![ \t]*\d+[.):] +\S)|\\boxed\{|<answer>")
 _MOST_DIGITS = 1000
 
 

@@ -35,7 +35,7 @@ class Panel:
         self.weights = np.ones(len(graders)) if weights is None else np.array(weights, dtype=np.float64)
         require(
             self.weights.shape == (len(graders),) and np.isfinite(self.weights).all(),
-            f"grader_weights must hold one finite number for each of the {len(graders)} graders; got {weights}.",
+            f"grader_weights must hold one finite number for each grader; got {weights}.",
         )
         self.members: dict[str, _Member] = {}
         for grader in graders:

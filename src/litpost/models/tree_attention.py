@@ -83,7 +83,7 @@ def _ungrouped(parts: list[Tensor], group: int) -> Tensor:
 
 
 class _TiledAttention(torch.autograd.Function):
-    """PyTorch's fused CPU attention takes no soft cap, and its bf16 backward is slower than these products."""
+    """PyTorch's fused CPU attention has no soft cap, and its bf16 backward is slower than these products."""
 
     @staticmethod
     def forward(

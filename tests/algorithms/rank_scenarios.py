@@ -1,0 +1,75 @@
+"""Runs that must not depend on the number of ranks. As a script, it does them all on two."""
+
+import pickle
+from pathlib import Path
+
+import torch
+
+from litpost import SFT, ChatData
+from tests.support import PLAIN_SGD, fit, grpo, low_ids, prompts, sft, trainer, uneven_chats
+from tests.tiny import tiny_model, tiny_tokenizer
+
+
+def one_outlier(completion_ids, level, **_):
+    """Leaves whole updates, or one rank's share of them, with nothing to do."""
+    return [float(ids[0] % 4 == 0 and each == 1) for ids, each in zip(completion_ids, level, strict=True)]
+
+
+def logs_by_level(completions, level, log_metric, **_):
+    for each in level:
+        log_metric(f"level_{each}", 10.0 * each)
+    return [float(each) for each in level]
+
+
+class RecordsByRow(SFT):
+    def loss(self, pack):
+        for item in pack.items:
+            self.record(f"length_{item.length}", float(item.length))
+            self.record("length", float(item.length))
+        return super().loss(pack)
+
+
+def validate(module, rows, **ranks):
+    data = ChatData(validation=rows, validation_batch_size=3)
+    return trainer(**ranks).validate(module, data, verbose=False)[0]
+
+
+def training(build, rows, batch_size, **options):
+    return lambda **ranks: fit(build(**options, **PLAIN_SGD), ChatData(rows, batch_size=batch_size), **ranks)
+
+
+def by_row(**options):
+    return RecordsByRow(tiny_model(), tokenizer=tiny_tokenizer(), **options)
+
+
+TRAINING = {
+    "sft": training(sft, uneven_chats(7), 5, micro_batch_tokens=70),
+    "sft-idle-rank": training(sft, uneven_chats(3), 1),
+    "sft-different-keys": training(by_row, uneven_chats(5), 5),
+    "grpo": training(grpo, prompts(5), 3, group_size=3, micro_batch_tokens=50),
+    "grpo-one-prompt": training(grpo, prompts(1), 1),
+    "grpo-minibatches": training(grpo, prompts(5), 3, minibatch_size=5, kl_beta=0.1),
+    "grpo-passes": training(grpo, prompts(5), 3, minibatch_size=11, passes=2, kl_beta=0.1),
+    "grpo-idle-rank": training(grpo, prompts(3), 3, graders=[one_outlier], group_size=6, minibatch_size=2),
+    "grpo-different-keys": training(grpo, prompts(4), 4, graders=[low_ids, logs_by_level]),
+}
+VALIDATION = {
+    "sft-7": lambda **ranks: validate(by_row(), uneven_chats(7), **ranks),
+    "sft-1": lambda **ranks: validate(by_row(), uneven_chats(1), **ranks),
+    "grpo-7": lambda **ranks: validate(grpo(graders=[low_ids, logs_by_level]), prompts(7), **ranks),
+    "grpo-1": lambda **ranks: validate(grpo(graders=[low_ids, logs_by_level]), prompts(1), **ranks),
+}
+OTHERS = {
+    "bf16": lambda **ranks: fit(
+        sft(**PLAIN_SGD),
+        ChatData(uneven_chats(7), uneven_chats(3), batch_size=3),
+        precision="bf16-mixed",
+        **ranks,
+    ),
+}
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    results = {name: run(strategy="ddp", devices=2) for name, run in (TRAINING | VALIDATION | OTHERS).items()}
+    Path(f"rank{torch.distributed.get_rank()}.pickle").write_bytes(pickle.dumps(results))
+    torch.distributed.barrier()

@@ -1,0 +1,233 @@
+"""What the base module does for every algorithm."""
+
+from functools import partial
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
+
+from litpost import SFT, ChatData, UsageError
+from litpost.data import Demonstration, TokenSequence
+from litpost.objectives import Constant, Linear, Term, Unit
+from tests.support import (
+    PLAIN_SGD,
+    assert_close_in_norm,
+    assert_runs_agree,
+    fit,
+    flat,
+    grpo,
+    prompts,
+    sft,
+    trainer,
+    uneven_chats,
+)
+from tests.tiny import tiny_model, tiny_tokenizer
+
+RICH_GRPO = {"kl_beta": 0.1, "minibatch_size": 7, "passes": 2, "temperature": 0.8}
+ALGORITHMS = {
+    "sft": (sft, uneven_chats()),
+    "sft-padded": (partial(sft, "lfm2"), uneven_chats()),
+    "grpo": (grpo, prompts()),
+    "grpo-passes": (partial(grpo, **RICH_GRPO), prompts()),
+}
+EVERY_ALGORITHM = pytest.mark.parametrize(("build", "rows"), ALGORITHMS.values(), ids=ALGORITHMS)
+pytestmark = pytest.mark.filterwarnings("ignore:.*slower padded route")
+
+
+@EVERY_ALGORITHM
+@pytest.mark.parametrize("budget", [1, 70])
+def test_the_micro_batch_budget_changes_nothing(build, rows, budget):
+    runs = [
+        fit(build(micro_batch_tokens=each, **PLAIN_SGD), ChatData(rows, batch_size=4))
+        for each in (budget, 10_000)
+    ]
+    assert_runs_agree(*runs)
+    assert all(gradient.norm() > 0 for gradient in runs[0].gradients)
+
+
+@EVERY_ALGORITHM
+def test_activation_checkpointing_changes_nothing(build, rows):
+    assert_runs_agree(*(fit(build(activation_checkpointing=on, **PLAIN_SGD), rows) for on in (True, False)))
+
+
+@pytest.mark.parametrize("checkpointing", [True, False])
+def test_layers_are_recomputed_in_every_step_around_rollouts_and_validation(checkpointing):
+    model, calls = tiny_model(), []
+    model.model.layers[0].input_layernorm.register_forward_hook(
+        lambda *_: calls.append(torch.is_grad_enabled())
+    )
+    module = grpo(actor=model, activation_checkpointing=checkpointing)
+    fit(module, ChatData(prompts(), prompts(), batch_size=2), val_check_interval=1, num_sanity_val_steps=1)
+    assert sum(calls) == 3 * (2 if checkpointing else 1)
+
+
+def test_a_bf16_checkpoint_trains_as_far_as_fp32_at_a_small_rate():
+    tiny_model().bfloat16().save_pretrained("bf16")
+    start = flat(tiny_model().bfloat16().float().parameters())
+
+    def distance(actor, precision):
+        module = sft(actor=actor, lr=1e-6, schedule=Constant())
+        return float((fit(module, uneven_chats(2), steps=20, precision=precision).weights - start).norm())
+
+    exact = distance(tiny_model().bfloat16().float(), "32-true")
+    assert distance("bf16", "bf16-mixed") == pytest.approx(exact, rel=0.05)
+    assert distance(tiny_model().bfloat16(), "bf16-mixed") == pytest.approx(exact, rel=0.05)
+    with pytest.warns(UserWarning, match="small updates round away"):
+        assert distance("bf16", "bf16-true") < exact / 2
+
+
+@pytest.mark.filterwarnings("ignore:With precision")
+def test_pure_bf16_keeps_the_rope_frequencies_exact():
+    module = sft()
+    fit(module, uneven_chats(2), steps=1, precision="bf16-true")
+    assert module.actor.lm_head.weight.dtype == torch.bfloat16
+    assert torch.equal(module.actor.model.rotary_emb.inv_freq, tiny_model().model.rotary_emb.inv_freq)
+
+
+def test_in_mixed_precision_every_weight_gets_a_gradient_after_a_rollout():
+    class Check(L.Callback):
+        updates = 0
+
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            self.updates += 1
+            assert all(
+                weight.grad.dtype == torch.float32 and weight.grad.any()
+                for weight in module.actor.parameters()
+            )
+
+    fit(grpo(**RICH_GRPO), prompts(), steps=2, precision="bf16-mixed", callbacks=[check := Check()])
+    assert check.updates == 2 * 2 * 3
+
+
+def test_in_mixed_precision_each_update_sees_the_one_before():
+    histories = [
+        fit(grpo(passes=2, lr=lr, schedule=Constant()), prompts(), steps=1, precision="bf16-mixed")
+        for lr in (0, 1e-2)
+    ]
+    assert torch.equal(*histories[0].gradients)
+    assert not torch.allclose(*histories[1].gradients, atol=1e-3)
+
+
+def test_generate_sees_weights_that_were_changed_by_hand():
+    module = sft()
+    fit(module, uneven_chats(), steps=1, precision="bf16-mixed")
+    before = module.generate(["Hello"], max_new_tokens=8)
+    module.actor.load_state_dict(tiny_model(seed=1).state_dict())
+    assert module.generate(["Hello"], max_new_tokens=8) != before
+
+
+@pytest.mark.parametrize("optimizer", [{}, PLAIN_SGD], ids=["fused", "plain"])
+def test_fp16_gradients_are_unscaled_before_they_are_measured(optimizer):
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256.0))
+    scaled = fit(sft(micro_batch_tokens=60, **optimizer), uneven_chats(), steps=2, plugins=[plugin])
+    exact = fit(sft(**optimizer), uneven_chats(), steps=2)
+    assert scaled.series("train/grad_norm") == pytest.approx(exact.series("train/grad_norm"), rel=0.01)
+
+
+def test_a_step_is_a_batch_however_many_updates_it_holds():
+    checkpoints = ModelCheckpoint("saved", every_n_train_steps=2, save_top_k=-1, filename="{step}")
+    module = grpo(**RICH_GRPO, lr=1e-3, schedule=Linear(warmup=0, floor=0))
+    history = fit(module, prompts(), steps=4, callbacks=[checkpoints], enable_checkpointing=True)
+    assert (module.global_step, len(history.gradients)) == (4, 4 * 2 * 3)
+    assert history.series("train/lr") == pytest.approx([1e-3, 0.75e-3, 0.5e-3, 0.25e-3])
+    saved = torch.load("saved/step=4.ckpt", weights_only=True)
+    assert saved["global_step"] == 4 and all(key.startswith("actor.") for key in saved["state_dict"])
+
+
+@pytest.mark.parametrize("name", ["sft", "grpo-passes"])
+@pytest.mark.parametrize("stop", [2, 3])
+def test_resuming_from_a_stock_checkpoint_gives_the_same_weights(name, stop):
+    build, rows = ALGORITHMS[name]
+    saving = [ModelCheckpoint("saved", every_n_train_steps=1, save_top_k=-1, filename="{step}")]
+    unbroken = fit(build(lr=1e-3), ChatData(rows, batch_size=3), 5, saving, enable_checkpointing=True)
+    resumed = fit(build(lr=1e-3), ChatData(rows, batch_size=3), 5, ckpt_path=f"saved/step={stop}.ckpt")
+    assert len(resumed.metrics) == 5 - stop
+    assert torch.equal(resumed.weights, unbroken.weights)
+
+
+@pytest.mark.parametrize(("setting", "limit"), [(None, 1.0), (0.25, 0.25), (0, None)])
+def test_gradients_are_clipped_and_their_norm_is_logged_first(setting, limit):
+    history = fit(sft(**PLAIN_SGD), uneven_chats(), steps=1, gradient_clip_val=setting)
+    [gradient] = history.gradients
+    assert history.series("train/grad_norm") == pytest.approx([float(gradient.norm())], rel=1e-5)
+    assert gradient.norm() > 1
+    clipped = gradient * limit / gradient.norm() if limit else gradient
+    assert_close_in_norm(flat(tiny_model().parameters()) - history.weights, 0.1 * clipped, 1e-4)
+
+
+def test_the_default_optimizer_is_fused_adamw_that_spares_norms():
+    module = sft(weight_decay=0.1)
+    fit(module, uneven_chats(), steps=1)
+    [optimizer] = module.trainer.optimizers
+    assert type(optimizer) is torch.optim.AdamW and optimizer.defaults["fused"]
+    decays = {
+        weight.ndim: group["weight_decay"] for group in optimizer.param_groups for weight in group["params"]
+    }
+    assert decays == {2: 0.1, 1: 0.0}
+
+
+class BreaksInStepOne(SFT):
+    def loss(self, pack):
+        [term] = super().loss(pack)
+        return [Term(term.total * (torch.nan if self.global_step == 1 else 1), Unit.TOKENS)]
+
+
+def test_gradients_that_are_not_finite_never_reach_the_weights():
+    after_one = fit(sft(**PLAIN_SGD), uneven_chats(), steps=1).weights
+    module = BreaksInStepOne(tiny_model(), tokenizer=tiny_tokenizer(), **PLAIN_SGD)
+    with pytest.raises(UsageError, match=r"step 1 are not finite.*skip_nonfinite_gradients"):
+        fit(module, uneven_chats())
+    assert torch.equal(flat(module.actor.parameters()), after_one)
+
+    module = BreaksInStepOne(
+        tiny_model(), tokenizer=tiny_tokenizer(), skip_nonfinite_gradients=True, **PLAIN_SGD
+    )
+    with pytest.warns(UserWarning, match="Skipped an update in step 1"):
+        history = fit(module, uneven_chats())
+    assert history.series("train/skipped_updates") == [0, 1, 0]
+    assert torch.equal(history.weights, fit(sft(**PLAIN_SGD), uneven_chats(), steps=2).weights)
+
+
+class KeepsRowsWithoutTargets(SFT):
+    def encode(self, row, chat):
+        [sequence] = super().encode(row, chat).sequences
+        return Demonstration([TokenSequence(sequence.ids, sequence.trained & row["keep"])])
+
+
+def test_micro_batches_without_targets_leave_everything_finite():
+    rows = [row | {"keep": index == 0} for index, row in enumerate(uneven_chats(4))]
+    module = KeepsRowsWithoutTargets(
+        tiny_model(), tokenizer=tiny_tokenizer(), micro_batch_tokens=1, **PLAIN_SGD
+    )
+    history = fit(module, ChatData(rows, batch_size=2, shuffle=False), steps=2)
+    alone = fit(sft(**PLAIN_SGD), rows[:1], steps=1)
+    assert history.series("train/loss") == [*alone.series("train/loss"), 0]
+    assert torch.equal(history.weights, alone.weights)
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "message"),
+    [
+        ({}, {"accumulate_grad_batches": 2}, "batch_size"),
+        ({}, {"precision": "64-true"}, "precision must be one of"),
+        ({}, {"overfit_batches": 1}, "overfit_batches cannot apply"),
+        ({}, {"max_epochs": -1, "max_steps": -1}, "needs the length of the run"),
+        ({"optimizer": partial(torch.optim.SGD, lr=0.5)}, {}, "Set the learning rate on the module"),
+        ({"optimizer": torch.optim.SGD, "weight_decay": 0.1}, {}, "weight_decay cannot apply"),
+        ({"micro_batch_tokens": 0}, {}, "micro_batch_tokens must be"),
+    ],
+)
+def test_settings_that_cannot_apply_are_refused(options, settings, message):
+    with pytest.raises(UsageError, match=message):
+        trainer(**{"max_steps": 1} | settings).fit(sft(**options), ChatData(uneven_chats()))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@EVERY_ALGORITHM
+def test_cuda_agrees_with_the_cpu(build, rows):
+    on_cpu, on_cuda = (fit(build(**PLAIN_SGD), rows, accelerator=each) for each in ("cpu", "cuda"))
+    assert on_cuda.sampled_ids == on_cpu.sampled_ids
+    torch.testing.assert_close(on_cuda.weights, on_cpu.weights, atol=1e-4, rtol=0)
+    assert fit(build(), rows, accelerator="cuda", precision="bf16-mixed").weights.isfinite().all()

@@ -1,0 +1,24 @@
+import os
+import subprocess
+import sys
+
+
+def test_every_contender_runs_every_task(model_folder, pytestconfig):
+    sizes = ["--rounds=1", "--steps=1", "--rows=4", "--prompts=2", "--group-size=2", "--max-new-tokens=4"]
+    data = pytestconfig.rootpath / "examples/chats.jsonl"
+    result = subprocess.run(
+        [sys.executable, "-m", "benchmarks", "--data", data, "--model", model_folder, *sizes],
+        env=os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    _, _, *rows = [
+        line.replace(" ", "").split("|")[1:-1] for line in result.stdout.splitlines() if "|" in line
+    ]
+    assert [tuple(row[:2]) for row in rows] == [
+        *((task, contender) for task in ("sft", "grpo") for contender in ("litpost", "trl", "plain")),
+        ("sampling", "litpost"),
+        ("sampling", "plain"),
+    ]
+    assert all(row[4].endswith("x") == (row[1] != "litpost") for row in rows)

@@ -1,0 +1,193 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForCausalLM
+
+from litpost.cli import main
+from litpost.hardware import default_precision
+from tests.tiny import tiny_model
+
+ROOT = Path(__file__).parents[2]
+CONFIG = """
+trainer: {{max_steps: 2, default_root_dir: out, accelerator: cpu}}
+model:
+  class_path: GRPO
+  init_args:
+    actor: {actor}
+    group_size: 3
+    max_new_tokens: 6
+    graders:
+      - class_path: NumericAnswer
+        init_args: {{column: answer}}
+data:
+  train: rows.jsonl
+  columns: {{prompt: question}}
+  batch_size: 2
+"""
+
+
+@pytest.fixture
+def config(model_folder):
+    rows = [{"question": f"What is {index}?", "answer": f"#### {index}"} for index in range(6)]
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path("grpo.yaml").write_text(CONFIG.format(actor=model_folder))
+    return Path("grpo.yaml")
+
+
+@pytest.fixture
+def litpost(monkeypatch):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["litpost", *map(str, arguments)])
+        monkeypatch.setattr(sys, "path", [*sys.path])
+        main()
+
+    return run
+
+
+@pytest.fixture
+def sft_arguments(config, model_folder):
+    data = [
+        "--data.train=rows.jsonl",
+        "--data.columns={prompt: question, completion: answer}",
+        "--data.batch_size=2",
+    ]
+    return ["--model=SFT", f"--model.actor={model_folder}", "--model.lr=1e-2", "--trainer.devices=1", *data]
+
+
+def in_a_process(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300)
+
+
+def scalars(folder):
+    events = EventAccumulator(str(folder)).Reload()
+    return {tag: [event.value for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def test_fit_trains_one_epoch_logs_and_exports(litpost, sft_arguments, capsys):
+    litpost("fit", *sft_arguments, "--data.validation=rows.jsonl")
+    logged = scalars("runs/version_0")
+    for name in ("loss", "grad_norm", "lr", "tokens_per_second"):
+        assert len(logged[f"train/{name}"]) == 3
+    assert len(logged["val/loss"]) == 1 and logged["val/loss"][0] < logged["train/loss"][0]
+    shown = capsys.readouterr().out
+    assert "loss=" in shown and "tokens/s=" in shown and "version_0/export" in shown
+    exported = AutoModelForCausalLM.from_pretrained("runs/version_0/export")
+    assert not torch.equal(exported.lm_head.weight, tiny_model().lm_head.weight)
+    assert (
+        yaml.safe_load(Path("runs/version_0/config.yaml").read_text())["trainer"]["precision"]
+        == default_precision()
+    )
+
+
+def test_the_saved_config_repeats_the_run_and_validates_its_export(litpost, sft_arguments):
+    litpost("fit", *sft_arguments, "--data.validation=rows.jsonl", "--trainer.max_steps=2")
+    litpost("fit", "--config", "runs/version_0/config.yaml")
+    litpost("validate", "--config", "runs/version_0/config.yaml", "--model.actor=runs/version_0/export")
+    first, second, third = (scalars(f"runs/version_{number}") for number in range(3))
+    assert first["train/loss"] == second["train/loss"]
+    assert first["val/loss"] == third["val/loss"]
+
+
+def test_a_validation_interval_may_span_epochs(litpost, sft_arguments):
+    litpost(
+        "fit",
+        *sft_arguments,
+        "--data.validation=rows.jsonl",
+        "--trainer.max_steps=9",
+        "--trainer.val_check_interval=4",
+    )
+    assert len(scalars("runs/version_0")["val/loss"]) == 3  # After steps 4 and 8, and at the end.
+
+
+def test_grpo_takes_a_function_an_optimizer_and_a_schedule_by_name(litpost, config, capsys):
+    Path("my_graders.py").write_text(
+        "def length(completions, **_):\n    return [len(each) for each in completions]\n"
+    )
+    parts = [
+        "--model.optimizer=SGD",
+        "--model.optimizer.momentum=0.9",
+        "--model.schedule=Linear",
+        "--model.schedule.warmup=2",
+    ]
+    litpost("fit", "--config", config, "--model.graders+=my_graders.length", "--model.lr=0.5", *parts)
+    logged = scalars("out/version_0")
+    assert logged["train/lr"] == [0.25, 0.5]
+    assert all(logged["train/reward/length"]) and len(logged["train/reward/NumericAnswer"]) == 2
+    assert "reward=" in capsys.readouterr().out
+    [checkpoint] = Path("out/version_0/checkpoints").iterdir()
+    assert torch.load(checkpoint)["optimizer_states"][0]["param_groups"][0]["momentum"] == 0.9
+
+
+def test_a_finished_runs_model_is_never_overwritten(litpost, config):
+    litpost("fit", "--config", config, "--trainer.logger=false")
+    with pytest.raises(SystemExit, match="holds a finished run"):
+        litpost("fit", "--config", config, "--trainer.logger=false")
+
+
+def test_two_ranks_train_and_export_once(config):
+    options = ["--trainer.strategy=ddp", "--trainer.devices=2", "--data.validation=rows.jsonl"]
+    result = in_a_process("-m", "litpost", "fit", "--config", config, *options)
+    assert result.returncode == 0, result.stderr
+    assert [path.parent.name for path in Path("out").glob("*/export")] == ["version_0"]
+    assert len(scalars("out/version_0")["val/reward"]) == 1
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+def test_shipped_configs_run(path, litpost, config, model_folder):
+    settings = yaml.safe_load(path.read_text())
+    shipped = ROOT / settings["data"]["train"]
+    rows = shipped if shipped.exists() else "rows.jsonl"
+    litpost(
+        "fit",
+        "--config",
+        path,
+        f"--model.actor={model_folder}",
+        f"--data.train={rows}",
+        "--trainer.max_steps=1",
+    )
+    assert len(scalars(Path(settings["trainer"]["default_root_dir"], "version_0"))["train/loss"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("train: rows", "train: missing", "The train file missing.jsonl does not exist."),
+        ("train: rows", "train: broken", "broken.jsonl, line 2: it is not valid JSON"),
+        ("prompt: question", "prompt: query", "no column 'query'"),
+        ("column: answer", "column: result", "NumericAnswer needs the column 'result'"),
+        ("actor: ", "actor: ./missing # ", "Cannot load the actor './missing'"),
+        ("group_size", "group_sise", "no option 'group_sise'. Did you mean 'group_size'?"),
+        ("max_steps", "max_step", "no option 'trainer.max_step'. Did you mean 'max_steps'?"),
+        ("{column:", "{colum:", "In model.graders: There is no option 'colum'"),
+        ("GRPO", "GRP", "no class 'GRP'. Did you mean 'GRPO'?"),
+        ("group_size: 3", "group_size: many", "In model.group_size: Expected a value of type int"),
+        ("group_size: 3", "group_size: 1", "group_size must be at least 2"),
+        ("max_steps: 2", "accumulate_grad_batches: 2", "Set ChatData's batch_size"),
+        ("train: rows.jsonl", 'train: "\\e[2J"', "The train file \\x1b[2J does not exist."),
+    ],
+)
+def test_a_mistake_ends_in_one_line_before_training(old, new, message, litpost, config):
+    Path("broken.jsonl").write_text('{"question": "a", "answer": 1}\n{"question": \n')
+    config.write_text(config.read_text().replace(old, new))
+    with pytest.raises(SystemExit) as stopped:
+        litpost("fit", "--config", config)
+    assert message in stopped.value.code and "\n" not in stopped.value.code
+    assert not any(scalars(folder) for folder in Path().glob("out/*"))
+
+
+def test_a_mistake_exits_non_zero_without_a_traceback(config):
+    result = in_a_process("-m", "litpost", "fit", "--config", config, "--data.columns={prompt: query}")
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert result.stderr.count("litpost: error:") == 1
+
+
+def test_help_does_not_import_torch():
+    result = in_a_process("-X", "importtime", "-m", "litpost", "--help")
+    assert result.returncode == 0 and "validate" in result.stdout
+    assert "litpost.cli" in result.stderr and "torch" not in result.stderr
