@@ -21,6 +21,7 @@ from litpost.models import (
     frozen_copy,
     load_model,
     load_tokenizer,
+    vocabulary_size,
 )
 from litpost.models.loading import ModelSource, TokenizerSource
 from litpost.sampling import Request, Sampler, SamplingRules, declared_stop_ids, sampler_for
@@ -69,7 +70,7 @@ class ActorModule(LightningModule):
     def keep_reference(self, source: ModelSource | None = None) -> None:
         """Freeze a reference: `source`, or the actor as it is now, before any checkpoint is restored."""
         model = self.actor if source is None else load_model(source, "reference")
-        same_size = len(model.get_input_embeddings().weight) == len(self.actor.get_input_embeddings().weight)
+        same_size = vocabulary_size(model) == vocabulary_size(self.actor)
         require(same_size, "The reference and the actor have vocabularies of different sizes.")
         self.reference = frozen_copy(model)
 

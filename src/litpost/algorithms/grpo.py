@@ -126,7 +126,7 @@ class GRPO(OnlineModule):
 
     def _measure(self, model: LanguageModel, updates: list[Update[Experience]]) -> dict[int, Tensor]:
         """Log-probabilities by experience. The packs are those trained on, so equal weights round alike."""
-        measured = {}
+        measured: dict[int, Tensor] = {}
         for pack in (pack for update in updates for pack in update.packs):
             parts = model.log_probs(pack, self.rules.temperature).split(pack.tokens_per_item)
             measured |= {item.index: part for item, part in zip(pack.items, parts, strict=True)}

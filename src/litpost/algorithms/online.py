@@ -12,6 +12,7 @@ from litpost.data import Batch, ChatFormat, Prompt, Row
 from litpost.errors import require
 from litpost.graders import Grader, Panel, TrainerState
 from litpost.graders.interface import GraderFunction
+from litpost.models import vocabulary_size
 from litpost.models.loading import ModelSource
 from litpost.rollout import Player, Trajectory
 from litpost.sampling import Sampler, SamplingRules, sampler_for
@@ -62,7 +63,7 @@ class OnlineModule(PostTrainingModule):
         require(
             not self.dropout, f"dropout cannot apply to {type(self).__name__}: it would distort the ratios."
         )
-        vocabulary = len(self.actor.get_input_embeddings().weight)
+        vocabulary = vocabulary_size(self.actor)
         require(
             all(0 <= id_ < vocabulary for id_ in rules.stop_ids),
             f"stop_ids must be from 0 to {vocabulary - 1}.",

@@ -39,7 +39,8 @@ def check_trainer(trainer: Trainer) -> None:
         f"precision must be one of {', '.join(_COMPUTE_TYPES)}; got {trainer.precision}.",
     )
     require(
-        not trainer.overfit_batches, "overfit_batches cannot apply. Give ChatData only the rows to overfit."
+        not getattr(trainer, "overfit_batches", 0),
+        "overfit_batches cannot apply. Give ChatData only the rows to overfit.",
     )
     if trainer.precision == "bf16-true":
         rank_zero_warn("With precision='bf16-true', small updates round away. 'bf16-mixed' keeps them.")

@@ -61,7 +61,7 @@ def _reworded(problem: str, message: str) -> str:
 _ROOTS = (Trainer, ChatData, PostTrainingModule, Grader, Schedule, PolicyLoss, Advantages)
 
 
-def _family(root: type) -> Iterator[type]:
+def _family(root: type[object]) -> Iterator[type]:
     yield from (each for each in root.__mro__ if each is root or each.__module__.startswith("litpost"))
     for child in root.__subclasses__():
         yield from _family(child)

@@ -32,7 +32,7 @@ class ExportAtEnd(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, PostTrainingModule)
         folder = run_folder(trainer) / "export"
-        if not trainer.fast_dev_run:
+        if not getattr(trainer, "fast_dev_run", False):
             pl_module.export(folder)
             pl_module.print(f"The trained model is in {folder}")
 

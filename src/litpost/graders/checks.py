@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -31,7 +32,7 @@ class _ColumnCheck(Grader):
     def __init__(self, column: str) -> None:
         self.column = column
 
-    def __call__(self, completions: list[str] | list[list[Message]], **columns: Any) -> Scores:
+    def __call__(self, completions: Sequence[str | list[Message]], **columns: Any) -> Scores:
         return [
             None if answer is None else float(self.matches(reply_text(completion), answer))
             for completion, answer in zip(completions, columns[self.column], strict=True)

@@ -31,7 +31,7 @@ class Grader(ABC):
 
     @abstractmethod
     def __call__(
-        self, completions: list[str] | list[list[Message]], **columns: Any
+        self, completions: Sequence[str | list[Message]], **columns: Any
     ) -> Scores | Awaitable[Scores]:
         """One score for each completion, or None where this grader does not apply."""
 

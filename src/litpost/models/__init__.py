@@ -3,7 +3,7 @@
 from litpost.models.export import export_model
 from litpost.models.head import TokenScores
 from litpost.models.language_model import LanguageModel
-from litpost.models.loading import context_length, frozen_copy, load_model, load_tokenizer
+from litpost.models.loading import context_length, frozen_copy, load_model, load_tokenizer, vocabulary_size
 
 __all__ = [
     "LanguageModel",
@@ -13,4 +13,5 @@ __all__ = [
     "frozen_copy",
     "load_model",
     "load_tokenizer",
+    "vocabulary_size",
 ]

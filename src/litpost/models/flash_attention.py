@@ -88,8 +88,11 @@ def compare_with_dense(
     nodes, positions = np.arange(len(tree)), tree.positions
     allowed = (nodes <= nodes[:, None]) & (nodes[:, None] < tree.subtree_ends)
     allowed &= positions[:, None] - positions < (window or len(tree))
+    queries, keys, values = (tensor.float().transpose(0, 1) for tensor in (query, key, value))
     dense = torch.nn.functional.scaled_dot_product_attention(
-        *(tensor.float().transpose(0, 1) for tensor in (query, key, value)),
+        queries,
+        keys,
+        values,
         attn_mask=torch.from_numpy(allowed).to(device),
         enable_gqa=True,
     ).transpose(0, 1)

@@ -67,6 +67,10 @@ def frozen_copy(model: PreTrainedModel) -> PreTrainedModel:
     return copy.deepcopy(model, copies)
 
 
+def vocabulary_size(model: PreTrainedModel) -> int:
+    return model.config.get_text_config().vocab_size
+
+
 def context_length(model: PreTrainedModel) -> int | None:
     """The longest sequence whose result does not depend on what else is in the call."""
     config = model.config.get_text_config()

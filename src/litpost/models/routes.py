@@ -11,6 +11,7 @@ from litpost.data.sequences import Ids, as_ids
 from litpost.data.tree import PrefixTree
 from litpost.models.attention import run_backbone, use_custom_attention
 from litpost.models.head import VocabularyHead
+from litpost.models.loading import vocabulary_size
 from litpost.models.tree_attention import TreeAttention
 from litpost.models.working_copy import WorkingCopy
 
@@ -33,15 +34,17 @@ def find_route(source: PreTrainedModel) -> Route:
 
 def _probe_rows(model: PreTrainedModel) -> list[Ids]:
     """A row, one that branches from it, and one that shares nothing with them."""
-    ids = np.random.default_rng(0).integers(len(model.get_input_embeddings().weight), size=(3, 8))
+    ids = np.random.default_rng(0).integers(vocabulary_size(model), size=(3, 8))
     ids[1, :3] = ids[0, :3]
     return [as_ids(row) for row in ids]
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
-    # TF32 products, where the user has switched them on, keep only ten bits.
-    is_tf32 = expected.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    tolerance = 2e-2 if is_tf32 or torch.backends.mkldnn.matmul.fp32_precision in ("bf16", "tf32") else 1e-4
+    # `set_float32_matmul_precision` may have made fp32 products coarser, so measure them.
+    matrix = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    product = (matrix.to(expected.device) @ matrix.to(expected.device)).cpu()
+    is_exact = torch.allclose(product.double(), matrix.double() @ matrix.double(), atol=1e-4)
+    tolerance = 1e-4 if is_exact else 3e-2
     return found.shape == expected.shape and bool((found - expected).norm() <= tolerance * expected.norm())
 
 

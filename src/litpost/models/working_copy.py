@@ -43,14 +43,14 @@ class WorkingCopy:
             cast.copy_(weight)
 
     def checkpoint_layers(self) -> None:
-        """Recompute each layer in the backward pass. Unlike Transformers' switch, this needs no train mode."""
+        """Recompute each layer in the backward pass. Transformers' own switch would need train mode."""
         layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
         require(
             layers, f"activation_checkpointing cannot apply: {type(self.model).__name__} marks no layers."
         )
         for layer in layers:
             layer.gradient_checkpointing = False
-            layer.forward = partial(_checkpointed, layer.forward)  # type: ignore[method-assign]
+            layer.forward = partial(_checkpointed, layer.forward)
 
 
 def sharing_weights(model: PreTrainedModel) -> PreTrainedModel:

@@ -60,7 +60,7 @@ class PaddedSampler:
         with self.model.running() as model:
             # On the working copy, where it replaces the penalties and cut-offs that the model ships with.
             model.generation_config = GenerationConfig(max_new_tokens=rules.max_new_tokens, use_cache=True)
-            model.generate(
+            model.generate(  # type: ignore[operator]
                 input_ids=ids,
                 attention_mask=torch.ones_like(ids),
                 logits_processor=LogitsProcessorList([force_our_choice]),
