@@ -92,8 +92,8 @@ def test_a_sample_depends_on_its_seed_alone(architecture):
 def test_prompts_run_once_and_waiting_rows_take_finished_rows_places():
     model, calls = tiny_model(), []
     model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, __: calls.append(inputs[0].shape[1]))
-    row_bytes = 2 * 2 * 2 * 8 * 4 * 64  # Layers, keys and values, heads, head size, fp32, tokens.
-    engine = sampler(model, cache_bytes=4 * row_bytes)
+    token_bytes = 2 * 2 * 2 * 8 * 4  # Layers, keys and values, heads, head size, fp32.
+    engine = sampler(model, cache_bytes=(32 + 4 * 64) * token_bytes)  # One prompt and four rows.
     calls.clear()
     found = engine.sample(requests([PROMPTS[0]], samples=40), SamplingRules(55, stop_ids=COMMON_STOPS))
     prefill, *decodes = calls

@@ -38,8 +38,7 @@ class VocabularyHead:
         return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        weight = self.linear.weight
-        return self.finish(nn.functional.linear(hidden.to(weight.dtype), weight, self.linear.bias))
+        return self.finish(self.linear(hidden.to(self.linear.weight.dtype)))
 
     def scores(self, hidden: Tensor, targets: Tensor, temperature: float) -> TokenScores:
         weight, keep = self.linear.weight, torch.is_grad_enabled()

@@ -1,72 +1,108 @@
-"""The sampler's key-value cache."""
+"""The sampler's key-value cache. A prompt is stored once, and read once for all of its samples."""
 
-from collections.abc import Iterator
+from typing import TypeVar
 
-import torch
 from torch import Tensor
 
-from litpost.models.attention import Attention, LayerOptions, additive_mask, attention_weights
+T = TypeVar("T")
 
-# Attention reads the cache in multiples of this, so that kernels are built for few shapes.
+# Attention reads a multiple of this many tokens, so that kernels are built for few shapes.
 _WIDTH_STEP = 32
 
 
-def padded_width(tokens: int) -> int:
+def _padded(tokens: int) -> int:
     return -(-tokens // _WIDTH_STEP) * _WIDTH_STEP
 
 
-class SlotCache:
-    """Allocated once, with a slot for each row being decoded. The rows in use are always the first ones.
+class _Shelf:
+    """Preallocated slots. Those in use come first and are no wider than they need be, so they are contiguous.
 
-    `tensors` alternate keys and values, layer by layer, each [slots, heads, capacity, head size].
+    `tensors` alternate keys and values, layer by layer, each [slots, heads, width, head size].
     """
 
     def __init__(self, like: list[Tensor], slots: int, capacity: int) -> None:
         self.slots = slots
-        self.tensors = [each.new_zeros(slots, each.shape[1], capacity, each.shape[2]) for each in like]
         self.lengths: list[int] = []
+        self.width = 0
+        self._memory = [each.new_empty(slots * capacity * each[0].numel()) for each in like]
+        self.tensors = [each.new_empty(slots, each.shape[1], 0, each.shape[2]) for each in like]
 
-    def admit(self, prompt: list[Tensor], rows: int) -> None:
-        """Start `rows` rows from one prompt's keys and values, each [tokens, heads, head size]."""
-        first, length = len(self.lengths), len(prompt[0])
-        for tensor, source in zip(self.tensors, prompt, strict=True):
-            tensor[first : first + rows, :, :length] = source.transpose(0, 1)
-        self.lengths += [length] * rows
+    def add(self, contents: list[Tensor]) -> None:
+        """Fill the next slot with tensors of [tokens, heads, head size]."""
+        self.fit([*self.lengths, len(contents[0])])
+        for tensor, source in zip(self.tensors, contents, strict=True):
+            tensor[len(self.lengths) - 1, :, : len(source)] = source.transpose(0, 1)
+
+    def release(self, slot: int) -> None:
+        """The last slot in use takes its place."""
+        length = self.lengths.pop()
+        if slot < len(self.lengths):
+            for tensor in self.tensors:
+                tensor[slot, :, :length] = tensor[len(self.lengths), :, :length]
+            self.lengths[slot] = length
+
+    def fit(self, lengths: list[int]) -> None:
+        """Make room for these lengths, keeping what is stored."""
+        self.lengths, width = lengths, _padded(max(lengths))
+        if width == self.width:
+            return
+        for index, (memory, old) in enumerate(zip(self._memory, self.tensors, strict=True)):
+            kept = old[: len(lengths), :, :width].clone()
+            slots, heads, _, size = old.shape
+            # Zeroed, because a masked NaN would still spread.
+            new = memory[: slots * heads * width * size].zero_().view(slots, heads, width, size)
+            new[: len(lengths), :, : kept.shape[2]] = kept
+            self.tensors[index] = new
+        self.width = width
+
+
+class Cache:
+    """Holds as many rows as fit in `budget` bytes, and at least one. `like` is any prompt's tensors."""
+
+    def __init__(
+        self, like: list[Tensor], prompt_lengths: list[int], rows: int, new_tokens: int, budget: int
+    ) -> None:
+        prompt_width, row_width = _padded(max(prompt_lengths)), _padded(new_tokens)
+        tokens = budget // sum(tensor[0].nbytes for tensor in like)
+        # Either each row may come to hold a prompt of its own, or there is room for every prompt.
+        fitting = max(
+            tokens // (row_width + prompt_width), (tokens - len(prompt_lengths) * prompt_width) // row_width
+        )
+        slots = min(max(fitting, 1), rows)
+        self.prompts = _Shelf(like, min(slots, len(prompt_lengths)), prompt_width)
+        self.rows = _Shelf(like, slots, row_width)
+        self.prompt_of_row: list[int] = []
+        self._prompt_keys: list[bytes] = []
+
+    @property
+    def free_rows(self) -> int:
+        return self.rows.slots - len(self.prompt_of_row)
+
+    def admit(self, key: bytes, keys_and_values: list[Tensor], rows: int) -> None:
+        """Start `rows` rows from the prompt that `key` stands for."""
+        if key not in self._prompt_keys:
+            self._prompt_keys.append(key)
+            self.prompts.add(keys_and_values)
+        self.prompt_of_row += [self._prompt_keys.index(key)] * rows
+        self.rows.lengths += [0] * rows
 
     def release(self, row: int) -> None:
-        """Free a row. The last row takes its place."""
-        length = self.lengths.pop()
-        if row < len(self.lengths):
-            for tensor in self.tensors:
-                tensor[row, :, :length] = tensor[len(self.lengths), :, :length]
-            self.lengths[row] = length
+        """Free a row, and its prompt if no other uses it. The last row takes its place."""
+        prompt = pop_swapping(self.prompt_of_row, row)
+        self.rows.release(row)
+        if prompt not in self.prompt_of_row:
+            pop_swapping(self._prompt_keys, prompt)
+            self.prompts.release(prompt)
+            moved = len(self._prompt_keys)
+            self.prompt_of_row = [prompt if each == moved else each for each in self.prompt_of_row]
 
-    def advance(self) -> tuple[Tensor, Attention]:
-        """The position of each row's next token, and the attention that stores and reads it."""
-        positions = torch.tensor(self.lengths, device=self.tensors[0].device)
-        self.lengths = [length + 1 for length in self.lengths]
-        return positions, _DecodeAttention(iter(self.tensors), positions, padded_width(max(self.lengths)))
+    def advance(self) -> None:
+        """Make room for one more token in every row."""
+        self.rows.fit([length + 1 for length in self.rows.lengths])
+        self.prompts.fit(self.prompts.lengths)
 
 
-class _DecodeAttention:
-    def __init__(self, tensors: Iterator[Tensor], positions: Tensor, width: int) -> None:
-        self.tensors = tensors
-        self.positions = positions
-        self.rows = torch.arange(len(positions), device=positions.device)
-        self.width = width
-        self.masks: dict[int | None, Tensor] = {}
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
-        keys, values = self._store(key), self._store(value)
-        if options.window not in self.masks:
-            distance = self.positions[:, None] - torch.arange(self.width, device=query.device)
-            allowed = (distance >= 0) & (distance < (options.window or self.width))
-            self.masks[options.window] = additive_mask(allowed, query.dtype)[:, None, None]
-        # The heads that share a key head are that head's queries, so the cache is read once.
-        scores = query.unflatten(1, (key.shape[1], -1)) @ keys.mT
-        return (attention_weights(scores, self.masks[options.window], options) @ values).flatten(1, 2)
-
-    def _store(self, new: Tensor) -> Tensor:
-        tensor = next(self.tensors)
-        tensor[self.rows, :, self.positions] = new
-        return tensor[: len(new), :, : self.width]
+def pop_swapping(items: list[T], index: int) -> T:
+    """Remove an item by moving the last one into its place, as the cache does with its slots."""
+    items[index], items[-1] = items[-1], items[index]
+    return items.pop()

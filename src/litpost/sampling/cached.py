@@ -13,9 +13,11 @@ from litpost.hardware import default_cache_bytes
 from litpost.models import LanguageModel
 from litpost.models.attention import LayerOptions, run_backbone
 from litpost.models.tree_attention import TreeAttention
-from litpost.sampling.cache import SlotCache, padded_width
+from litpost.sampling.cache import Cache, pop_swapping
+from litpost.sampling.decode_attention import DecodeAttention
 from litpost.sampling.drafts import Draft, by_prompt, extend
 from litpost.sampling.interface import Completion, Request, SamplingRules
+from litpost.sampling.prepacking import prepacked
 
 
 @dataclass
@@ -40,26 +42,24 @@ class CachedSampler:
     def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[Completion]:
         drafts = [Draft(request) for request in requests]
         if drafts:
-            with self.model.running() as model:
+            with self.model.running() as model, prepacked(model, len(drafts)):
                 self._decode(model, drafts, rules)
         return [draft.completion for draft in drafts]
 
     def _decode(self, model: PreTrainedModel, drafts: list[Draft], rules: SamplingRules) -> None:
         assert self.model.head is not None
-        prompts = self._prefill(model, by_prompt(drafts))
+        groups = by_prompt(drafts)
+        prompts = self._prefill(model, groups)
         prompt: _Prefilled | None = next(prompts)
         assert prompt is not None
-        cache = self._allocate(prompt.keys_and_values, drafts, rules)
+        lengths = [len(group[0].prompt) for group in groups]
+        budget = self.cache_bytes or default_cache_bytes(self.model.device)
+        cache = Cache(prompt.keys_and_values, lengths, len(drafts), rules.max_new_tokens, budget)
         active: list[Draft] = []
         while active or prompt:
-            hidden = []
-            if active:
-                tokens = torch.tensor(
-                    [draft.completion.ids[-1] for draft in active], device=self.model.device
-                )
-                hidden.append(run_backbone(model, tokens, *cache.advance()))
-            while prompt and (rows := min(cache.slots - len(active), len(prompt.waiting))):
-                cache.admit(prompt.keys_and_values, rows)
+            hidden = [self._next_hidden(model, cache, active)] if active else []
+            while prompt and (rows := min(cache.free_rows, len(prompt.waiting))):
+                cache.admit(prompt.waiting[0].prompt.tobytes(), prompt.keys_and_values, rows)
                 hidden.append(prompt.last_hidden.expand(rows, -1))
                 active += prompt.waiting[:rows]
                 del prompt.waiting[:rows]
@@ -69,8 +69,13 @@ class CachedSampler:
             for row in reversed(range(len(active))):
                 if active[row].is_done:
                     cache.release(row)
-                    active[row] = active[-1]
-                    active.pop()
+                    pop_swapping(active, row)
+
+    def _next_hidden(self, model: PreTrainedModel, cache: Cache, active: list[Draft]) -> Tensor:
+        cache.advance()
+        attention = DecodeAttention(cache)
+        tokens = torch.tensor([draft.completion.ids[-1] for draft in active], device=self.model.device)
+        return run_backbone(model, tokens, attention.positions, attention)
 
     def _prefill(self, model: PreTrainedModel, groups: list[list[Draft]]) -> Iterator[_Prefilled]:
         """Reads prompts as prefix trees, a pack at a time and only when they are next in line."""
@@ -86,12 +91,6 @@ class CachedSampler:
                 nodes = torch.from_numpy(path).to(device)
                 recorded = [tensor.index_select(0, nodes) for tensor in attention.recorded]
                 yield _Prefilled(recorded, hidden[path[-1]], groups[index])
-
-    def _allocate(self, like: list[Tensor], drafts: list[Draft], rules: SamplingRules) -> SlotCache:
-        capacity = padded_width(max(len(draft.prompt) for draft in drafts) + rules.max_new_tokens)
-        row_bytes = capacity * sum(tensor[0].nbytes for tensor in like)
-        budget = self.cache_bytes or default_cache_bytes(self.model.device)
-        return SlotCache(like, min(max(budget // row_bytes, 1), len(drafts)), capacity)
 
 
 class _RecordingAttention(TreeAttention):
