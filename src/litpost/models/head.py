@@ -1,5 +1,6 @@
 """The vocabulary head, on trained positions only and a slice of the vocabulary at a time."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -38,7 +39,7 @@ class VocabularyHead:
         return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.finish(self.linear(hidden.to(self.linear.weight.dtype)))
+        return self.finish_(self.linear(hidden.to(self.linear.weight.dtype)).float())
 
     def scores(self, hidden: Tensor, targets: Tensor, temperature: float) -> TokenScores:
         weight, keep = self.linear.weight, torch.is_grad_enabled()
@@ -48,18 +49,21 @@ class VocabularyHead:
             )
         )
 
-    def finish(self, products: Tensor, temperature: float = 1.0) -> Tensor:
-        """The linear layer's output as fp32 logits, in a tensor of their own."""
-        logits = products.to(torch.float32, copy=True)
+    def finish_(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
+        """Turns the linear layer's output into logits, in place."""
         if self.softcap:
             return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / temperature)
         return logits if self.scale == temperature else logits.mul_(self.scale / temperature)
 
 
-def _slices(vocabulary: int, hidden: Tensor) -> list[slice]:
-    logits = _SLICE_ON_CPU if hidden.is_cpu else _SLICE_ELSEWHERE
-    width = max(logits // max(len(hidden), 1) // 256, 1) * 256
-    return [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
+def _slices(vocabulary: int, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Each slice of the vocabulary, and fp32 room for its logits that all slices share."""
+    most_logits = _SLICE_ON_CPU if hidden.is_cpu else _SLICE_ELSEWHERE
+    width = min(max(most_logits // max(len(hidden), 1) // 256, 1) * 256, vocabulary)
+    room = hidden.new_empty(len(hidden) * width, dtype=torch.float32)
+    for start in range(0, vocabulary, width):
+        size = min(width, vocabulary - start)
+        yield slice(start, start + size), room[: len(hidden) * size].view(len(hidden), size)
 
 
 def _products(hidden: Tensor, weight: Tensor, bias: Tensor | None, words: slice) -> Tensor:
@@ -86,11 +90,11 @@ class _SlicedScores(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         chosen = torch.zeros(len(hidden), 1, device=hidden.device)
         peaks, sums, kept = [], [], []
-        for words in _slices(len(weight), hidden):
+        for words, logits in _slices(len(weight), hidden):
             products = _products(hidden, weight, bias, words)
             fits = len(hidden) * words.stop * products.itemsize <= _KEPT_BYTES
             kept.append(products if keep and fits else None)
-            logits = head.finish(products, temperature)
+            head.finish_(logits.copy_(products), temperature)
             columns, inside = _locate(targets, words)
             chosen = logits.gather(1, columns).where(inside, chosen)
             peaks.append(logits.amax(1, keepdim=True))
@@ -112,10 +116,9 @@ class _SlicedScores(torch.autograd.Function):
         hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32)
         weight_gradient = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_gradient = torch.empty_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
-        for words, products in zip(_slices(len(weight), hidden), kept, strict=True):
-            logits = head.finish(
-                _products(hidden, weight, bias, words) if products is None else products, temperature
-            )
+        for (words, logits), products in zip(_slices(len(weight), hidden), kept, strict=True):
+            logits.copy_(_products(hidden, weight, bias, words) if products is None else products)
+            head.finish_(logits, temperature)
             slope = (
                 factor * (1 - (logits * (temperature / head.softcap)).square()) if head.softcap else factor
             )

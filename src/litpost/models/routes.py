@@ -60,7 +60,7 @@ def _why_own_head(model: PreTrainedModel) -> str | None:
     gain = 100 / linear(hidden).abs().max().clamp(min=1e-6)
     with linear.register_forward_hook(lambda _module, _inputs, products: products * gain):
         expected = model(input_ids=ids, use_cache=False, return_dict=True).logits
-        found = VocabularyHead.of(model).finish(linear(hidden))
+        found = VocabularyHead.of(model).finish_(linear(hidden))
     return None if _agree(found, expected) else "it computes its logits in a way of its own"
 
 
