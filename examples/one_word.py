@@ -6,10 +6,10 @@ import random
 import time
 
 import lightning as L
-from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from litpost import GRPO, ChatData
+from litpost.callbacks import StepProgress
 from litpost.graders import ExactMatch
 from litpost.hardware import default_precision
 from litpost.objectives import Linear
@@ -63,7 +63,7 @@ def main() -> None:
         precision=default_precision(),
         logger=TensorBoardLogger(options.folder, name=""),
         log_every_n_steps=1,
-        callbacks=[TQDMProgressBar()],
+        callbacks=[StepProgress()],
         num_sanity_val_steps=0,
         enable_checkpointing=False,
         enable_model_summary=False,

@@ -275,3 +275,13 @@ def test_a_prompt_must_leave_room_for_its_completion():
 def test_options_that_cannot_apply_are_refused(options, message):
     with pytest.raises(UsageError, match=message):
         GRPO(tiny_model(), tokenizer=tiny_tokenizer(), **{"graders": [low_ids]} | options)
+
+
+def test_a_metric_that_a_step_does_not_log_is_not_repeated_from_the_step_before():
+    def logs_once(completion_ids, trainer_state, log_metric):
+        if trainer_state.global_step == 0:
+            log_metric("once", 5)
+        return low_ids(completion_ids)
+
+    first, second = fit(grpo(graders=[logs_once]), prompts(), steps=2).series("train/graders/once")
+    assert first == 5 and math.isnan(second)

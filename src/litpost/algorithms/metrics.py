@@ -25,7 +25,8 @@ class Means:
     def collect(self, ranks: Ranks) -> dict[str, float]:
         """The means over all ranks since the last call; NaN for a mean of nothing. All ranks must call it."""
         parts = {name: (float(each.mean_value), float(each.weight)) for name, each in self._metrics.items()}
-        self._metrics = {}
+        for metric in self._metrics.values():
+            metric.reset()  # The name stays, or Lightning would log its last value again.
         # One gather in place of torchmetrics' own sync, which hangs unless every rank has every name.
         shares = ranks.gather(parts)
         means = {}

@@ -1,17 +1,21 @@
 """`litpost fit` and `litpost validate`."""
 
+import logging
 import sys
+import warnings
 from argparse import ArgumentError
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from litpost.algorithms import PostTrainingModule
+from litpost.callbacks import StepProgress
 from litpost.cli import COMMANDS
 from litpost.cli.messages import explain
 from litpost.cli.outputs import ExportAtEnd, LastValidation, SaveConfig
@@ -22,6 +26,9 @@ from litpost.hardware import default_precision
 
 def run() -> None:
     sys.path.append(str(Path.cwd()))  # So that a config can name a grader in a file beside it.
+    # Lightning's adverts, and a deprecation inside it that no user can act on.
+    logging.getLogger(rank_zero.__name__).addFilter(lambda record: "Tip: For" not in str(record.msg))
+    warnings.filterwarnings("ignore", ".*treespec, LeafSpec")
     try:
         TrainingCLI(
             PostTrainingModule,
@@ -70,11 +77,10 @@ class TrainingCLI(LightningCLI):
         callbacks: list[Callback] = [*given] if isinstance(given, list) else [given]
         self.last_validation = LastValidation()
         callbacks += [self.last_validation, ExportAtEnd()]
-        # Lightning's other bar shows nothing until the end when the output is a log file.
         if settings.enable_progress_bar is not False and not any(
             isinstance(each, ProgressBar) for each in callbacks
         ):
-            callbacks.append(TQDMProgressBar())
+            callbacks.append(StepProgress())
         if settings.logger in (None, True):
             kwargs["logger"] = TensorBoardLogger(
                 settings.default_root_dir or ".", name="", default_hp_metric=False
