@@ -36,6 +36,10 @@ class Workload:
 
     def fill(self, rows: list[dict], steps: int, batch_size: int) -> None:
         """Each batch is sorted by length, which is what suits the contenders that pad."""
+        if len(rows) < batch_size:
+            raise SystemExit(
+                "There are fewer rows than a batch, and litpost would compute repeated ones once."
+            )
         chat = ChatFormat(AutoTokenizer.from_pretrained(self.model))
         pairs = ((row, tokens) for row in itertools.cycle(rows) for tokens in self._encode(row, chat))
         for _ in range(steps):
@@ -68,6 +72,8 @@ def load_rows(data: str, subset: str | None, split: str, columns: dict[str, str]
 
 def as_prompt(row: dict) -> dict:
     """The row without its reply, as messages, so that every contender applies the chat template."""
+    if "prompt" not in row and "messages" not in row:
+        raise SystemExit("Sampling needs a 'prompt' or 'messages' column. Use --columns, or --tasks sft.")
     prompt = row["prompt"] if "prompt" in row else row["messages"][:-1]
     return {"prompt": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt}
 

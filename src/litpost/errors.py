@@ -1,6 +1,7 @@
 """The errors that a user can fix."""
 
 from collections.abc import Collection
+from numbers import Integral
 
 
 class UsageError(ValueError):
@@ -21,4 +22,7 @@ def require_choice(name: str, value: str, choices: Collection[str]) -> None:
 
 
 def require_count(name: str, value: int) -> None:
-    require(value >= 1 and value % 1 == 0, f"{name} must be a whole number of at least 1; got {value}.")
+    require(
+        isinstance(value, Integral) and value >= 1,
+        f"{name} must be a whole number of at least 1; got {value}.",
+    )

@@ -212,9 +212,11 @@ def test_micro_batches_without_targets_leave_everything_finite():
     [
         ({}, {"accumulate_grad_batches": 2}, "batch_size"),
         ({}, {"precision": "64-true"}, "precision must be one of"),
+        ({}, {"gradient_clip_val": -1}, "must not be negative"),
+        ({}, {"val_check_interval": 2}, "no validation data"),
         ({}, {"overfit_batches": 1}, "overfit_batches cannot apply"),
         ({}, {"max_epochs": -1, "max_steps": -1}, "needs the length of the run"),
-        ({"optimizer": partial(torch.optim.SGD, lr=0.5)}, {}, "Set the learning rate on the module"),
+        ({"optimizer": partial(torch.optim.SGD, lr=0.5)}, {}, "the module's lr"),
         ({"optimizer": torch.optim.SGD, "weight_decay": 0.1}, {}, "weight_decay cannot apply"),
         ({"micro_batch_tokens": 0}, {}, "micro_batch_tokens must be"),
     ],

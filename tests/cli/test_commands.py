@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -94,6 +95,38 @@ def test_the_saved_config_repeats_the_run_and_validates_its_export(litpost, sft_
     assert first["val/loss"] == third["val/loss"]
 
 
+def test_a_resumed_runs_config_does_not_bring_back_the_old_weights(litpost, sft_arguments):
+    litpost("fit", *sft_arguments, "--data.validation=rows.jsonl", "--trainer.max_steps=2")
+    resume = ["--ckpt_path=runs/version_0/checkpoints/final.ckpt", "--trainer.max_steps=7"]
+    litpost("fit", "--config", "runs/version_0/config.yaml", *resume)
+    litpost("validate", "--config", "runs/version_1/config.yaml", "--model.actor=runs/version_1/export")
+    first, resumed, validated = (scalars(f"runs/version_{number}") for number in range(3))
+    assert len(resumed["train/loss"]) == 5
+    assert validated["val/loss"] == resumed["val/loss"][-1:] != first["val/loss"]
+
+
+def test_a_run_that_fails_within_its_first_epoch_leaves_a_checkpoint(litpost, config, monkeypatch):
+    monkeypatch.setattr("litpost.cli.training.CHECKPOINT_INTERVAL", timedelta(microseconds=1))
+    Path("flaky.py").write_text(
+        "def grade(completions, trainer_state):\n"
+        "    return [1 / (2 - trainer_state.global_step)] * len(completions)\n"
+    )
+    with pytest.raises(SystemExit, match="grade raised ZeroDivisionError"):
+        litpost("fit", "--config", config, "--model.graders+=flaky.grade", "--trainer.max_steps=3")
+    assert [torch.load(path)["global_step"] for path in Path("out/version_0/checkpoints").iterdir()] == [2]
+
+
+def test_a_key_reaches_no_file_of_the_run(litpost, config):
+    Path("judges.py").write_text(
+        "from litpost.graders import ExactMatch\n"
+        "class Judge(ExactMatch):\n"
+        "    def __init__(self, api_key: str): super().__init__()\n"
+    )
+    litpost("fit", "--config", config, "--model.graders+=judges.Judge", "--model.graders.api_key=hush-123")
+    assert "judges.Judge" in Path("out/version_0/config.yaml").read_text()
+    assert not any(b"hush-123" in path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
+
+
 def test_a_validation_interval_may_span_epochs(litpost, sft_arguments):
     litpost(
         "fit",
@@ -165,6 +198,13 @@ def test_shipped_configs_run(path, litpost, config, model_folder):
         ("group_size", "group_sise", "no option 'group_sise'. Did you mean 'group_size'?"),
         ("max_steps", "max_step", "no option 'trainer.max_step'. Did you mean 'max_steps'?"),
         ("{column:", "{colum:", "In model.graders: There is no option 'colum'"),
+        ("data:", "trainer: {max_epochs: 2}\ndata:", "grpo.yaml, line 12: 'trainer' is given twice."),
+        ("init_args: {column: answer}", "column: answer", "line 11: 'column' is beside class_path"),
+        ("batch_size: 2", "batch_size: [2", "grpo.yaml is not valid YAML"),
+        ("max_steps: 2", "precision: fp16", "'16-mixed', 'bf16-true', 'bf16-mixed'"),
+        ("data:", "seed_everything: -1\ndata:", "seed_everything must be"),
+        ("data:", "ckpt_path: rows.jsonl\ndata:", "ckpt_path is not a checkpoint"),
+        ("group_size: 3", "optimizer: {class_path: AdamW, init_args: {lr: 1e-3}}", "no option 'lr'"),
         ("GRPO", "GRP", "no class 'GRP'. Did you mean 'GRPO'?"),
         ("group_size: 3", "group_size: many", "In model.group_size: Expected a value of type int"),
         ("group_size: 3", "group_size: 1", "group_size must be at least 2"),

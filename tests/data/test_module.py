@@ -2,12 +2,15 @@ import json
 from pathlib import Path
 
 import lightning as L
+import numpy as np
 import pytest
 from datasets import Dataset
 
 from litpost import ChatData, UsageError
 from litpost.data.module import Batches
+from litpost.data.sources import Source
 from tests.support import chat, fit, grpo, sft
+from tests.tiny import tiny_model
 
 ROWS = [{"prompt": f"Q{index}", "completion": f"Ä{index}\u2028007"} for index in range(7)]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
@@ -39,9 +42,10 @@ def saved(content):
         lambda: saved("\ufeff" + "\r\n".join(LINES) + "\r\n"),
         lambda: saved("\n \n" + "\n\n".join(LINES) + "\n\t\n"),
         lambda: Dataset.from_list(ROWS),
+        lambda: Dataset.from_list(ROWS).with_format("pandas"),
         lambda: (row for row in ROWS),
     ],
-    ids=["file", "path", "windows", "blank-lines", "dataset", "generator"],
+    ids=["file", "path", "windows", "blank-lines", "dataset", "formatted", "generator"],
 )
 def test_every_source_gives_the_same_batches(source):
     assert batches_of(source()) == batches_of(ROWS)
@@ -50,6 +54,32 @@ def test_every_source_gives_the_same_batches(source):
 def test_columns_are_renamed():
     theirs = [{"text": row["prompt"], "prompt": row["completion"]} for row in ROWS]
     assert batches_of(theirs, columns={"prompt": "text", "completion": "prompt"}) == batches_of(ROWS)
+
+
+def test_a_named_column_wins_over_another_layout():
+    rows = [{"body": "mine", "messages": chat("a", "b")}]
+    assert batches_of(rows, 1, columns={"text": "body"}) == [["mine<|im_end|>"]]
+
+
+def parsed(rows):
+    source = Source(rows, "train")
+    return [source.parse(record) for _, record in source.records()]
+
+
+def test_values_from_pandas_become_plain_ones():
+    [row] = parsed([{"a": np.int64(3), "b": np.nan, "c": np.array(chat("x"))}])
+    assert json.dumps(row) == json.dumps({"a": 3, "b": None, "c": chat("x")})
+
+
+def test_arrow_adds_no_nulls_to_tool_calls():
+    calls = [[{"function": {"name": "f", "arguments": given}}] for given in ({"city": "Rome"}, {"n": 2})]
+    rows = [{"messages": [{"role": "assistant", "tool_calls": each}], "answer": None} for each in calls]
+    assert parsed(Dataset.from_list(rows)) == rows
+
+
+def test_a_token_that_the_model_lacks_is_found_before_training():
+    with pytest.raises(UsageError, match="token 259, but the model has only 258"):
+        fit(sft(actor=tiny_model(vocab_size=258, eos_token_id=257)), ROWS)
 
 
 def test_layouts_mix_in_one_data_set():
@@ -90,9 +120,10 @@ def test_a_batch_is_a_function_of_the_seed_and_the_step(monkeypatch):
         (LINES[0].replace("\u2028", "").encode("cp1252"), "line 1: it is not UTF-8"),
         (LINES[0].encode("utf-16"), "line 1: it is not UTF-8"),
         ("[" * 100_000, "line 1: it cannot be read as JSON"),
+        (json.dumps(ROWS, indent=1), "is indented JSON"),
         ("\n", "no rows in rows.jsonl"),
     ],
-    ids=["broken", "no-columns", "array", "cp1252", "utf-16", "nested", "empty"],
+    ids=["broken", "no-columns", "array", "cp1252", "utf-16", "nested", "indented", "empty"],
 )
 def test_a_bad_file_stops_the_run_before_training(content, message):
     with pytest.raises(UsageError, match=message):
@@ -153,6 +184,8 @@ def test_validation_rows_are_checked_before_training():
         ({"train": ROWS, "batch_size": 0}, "batch_size must be"),
         ({"train": ROWS, "long_rows": "drop"}, "error, skip, truncate"),
         ({"train": ROWS, "columns": {"prompt": "q"}}, "no column 'q'"),
+        ({"train": ROWS, "chat_template_kwargs": {"enable_thinkng": False}}, "no use of 'enable_thinkng'"),
+        ({"train": ROWS, "batch_size": 2.0}, "batch_size must be"),
         ({"validation": ROWS}, "no train data"),
     ],
 )

@@ -33,6 +33,17 @@ def score(grader, reply, answer):
         ("A loss of -$10", -10, 1),
         ("It fell to \u221210", 10, 0),
         ("Read pages 3-4", 4, 1),
+        ("\\boxed{1,\\!000}", 1000, 1),
+        ("\\boxed{\\frac12}", 0.5, 1),
+        ("\\boxed{3+4=7}", 7, 1),
+        ("\\boxed{\\$18 \\text{ a day}}", 18, 1),
+        ("<answer>It is \\boxed{7}</answer> in 2 steps", 7, 1),
+        ("#### **18**\nChecked 2 ways", 18, 1),
+        ("\\boxed{2^{10}}", 2, 0),
+        ("\\boxed{2^{10}}", 10, 0),
+        ("\\boxed{1\\frac{1}{2}}", 1, 0),
+        ("<answer>1 2 3</answer>", 1, 0),
+        ("I tried 3. \\boxed{}", 3, 0),
         ("About .5", 0.5, 1),
         ("It is 1/2", 0.5, 1),
         ("\\boxed{-\\frac{1}{4}}", "-0.25", 1),
@@ -61,6 +72,14 @@ def test_a_number_is_read_back_however_it_is_written(digits, places, form):
     assert score(NumericAnswer(), form.format(number + 1), f"{number:f}") == 0
 
 
+@pytest.mark.parametrize(
+    "answer", ["2\\sqrt{3}", "\\frac{\\pi}{2}", "x^2", "(3, 5)", "From 3 we get 4", True]
+)
+def test_an_answer_that_is_not_one_plain_number_is_refused(answer):
+    with pytest.raises(UsageError, match="no single plain number"):
+        NumericAnswer().check({"answer": answer})
+
+
 def test_tolerance_is_a_fraction_of_the_answer():
     assert [score(NumericAnswer(tolerance=0.01), reply, 200) for reply in ("202", "202.1")] == [1, 0]
 
@@ -78,6 +97,7 @@ def test_a_correct_answer_scores_the_same_in_a_worker_thread():
         ({}, "Rome.", "Rome", 0),
         ({}, "007", 7, 0),
         ({}, "42", 42, 1),
+        ({}, "42", 42.0, 1),
         ({}, "Roma", ["Rome", "Roma"], 1),
         ({"ignore_case": True}, "ROME", "Rome", 1),
         ({"allow_full_stop": True}, "Rome.", "Rome", 1),
@@ -92,7 +112,7 @@ def test_exact_match(options, reply, answer, expected):
     ("grader", "message"),
     [
         (ExactMatch("truth"), "row 1: ExactMatch needs the column 'truth'"),
-        (NumericAnswer(), "row 2: NumericAnswer finds no number"),
+        (NumericAnswer(), "row 2: NumericAnswer finds no single plain number"),
     ],
 )
 def test_rows_that_cannot_be_graded_stop_the_run_before_training(grader, message):

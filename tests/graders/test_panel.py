@@ -59,7 +59,15 @@ def test_a_reward_function_from_trl_works_unchanged():
     assert Panel([think_format_reward]).scores({"completions": completions}).tolist() == [[1], [0]]
 
 
-@pytest.mark.parametrize("result", [np.array([1, 0, 1]), torch.tensor([1.0, 0, 1]), (True, False, np.True_)])
+@pytest.mark.parametrize(
+    "result",
+    [
+        np.array([1, 0, 1]),
+        torch.tensor([1.0, 0, 1]),
+        torch.tensor([[1.0], [0], [1]]),
+        (True, False, np.True_),
+    ],
+)
 def test_arrays_and_booleans_are_scores(result):
     assert Panel([lambda: result]).scores(KEYWORDS)[:, 0].tolist() == [1, 0, 1]
 
@@ -79,6 +87,8 @@ async def fails_later(completions):
         (fails_later, "fails_later raised TimeoutError: too slow"),
         (lambda: [1.0], "1 scores for 3 completions"),
         (lambda: 1.0, "list of scores, not float"),
+        (lambda: {1, 2, 3}, "list of scores, not set"),
+        (lambda completions: completions[0][0]["content"], "gives string completions"),
         (lambda: None, "list of scores, not NoneType"),
         (lambda: ["1", 0, 0], "returned '1'"),
         (lambda: [np.inf, 0, 0], "returned inf"),
@@ -97,6 +107,14 @@ def test_a_grader_cannot_edit_the_data():
     prompt = [{"role": "user", "content": "Hi"}]
     assert Panel([appends]).scores({"prompts": [prompt] * 2, "completions": ["", ""]}).tolist() == [[2], [1]]
     assert len(prompt) == 1
+
+
+def test_a_grader_cannot_edit_anothers_columns():
+    def reverses(answer):
+        answer.reverse()
+        return [0, 0, 0]
+
+    np.testing.assert_array_equal(Panel([reverses, ExactMatch()]).scores(KEYWORDS)[:, 1], [1, 0, np.nan])
 
 
 def test_mistakes_are_found_before_training():

@@ -8,8 +8,8 @@ import torch
 from lightning.pytorch import LightningModule
 from transformers import PreTrainedModel
 
-from litpost.algorithms.trainer_settings import check_trainer, compute_type
-from litpost.data import ChatData, ChatFormat, Planner, Prompt
+from litpost.algorithms.trainer_settings import check_trainer, compute_type, data_of
+from litpost.data import ChatFormat, Planner, Prompt
 from litpost.data.chat import Message
 from litpost.distributed import Ranks
 from litpost.errors import require, require_count
@@ -63,7 +63,7 @@ class ActorModule(LightningModule):
         )
         self.dropout = dropout
         self.tune_allocator = tune_allocator
-        self.chat = ChatFormat(self.tokenizer)
+        self.chat = ChatFormat(self.tokenizer, vocabulary_size=vocabulary_size(self.actor))
         self._compute_type = torch.float32
         self._runners: dict[str, LanguageModel] = {}
 
@@ -121,7 +121,8 @@ class ActorModule(LightningModule):
         seed: int = 0,
     ) -> list[str]:
         """The actor's reply to each prompt, greedy by default. It needs no trainer and no other rank."""
-        require(not isinstance(prompts, str), "generate takes a list of prompts, not one string.")
+        is_one_prompt = isinstance(prompts, str) or any(isinstance(each, dict) for each in prompts)
+        require(not is_one_prompt, "generate takes a list of prompts. Put a single one in a list.")
         rules = self.generation_rules(max_new_tokens, temperature)
         requests = [
             Request(
@@ -155,8 +156,7 @@ class ActorModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer)
-        data: ChatData = self.trainer.datamodule  # type: ignore[attr-defined]
-        self.chat = data.chat_format(self.tokenizer)
+        self.chat = data_of(self.trainer).chat_format(self.chat)
         self._compute_type = compute_type(self.trainer)
         self._runners.clear()
         if stage == "fit" and self.tune_allocator and self.trainer.strategy.root_device.type == "cpu":

@@ -30,7 +30,7 @@ class PostTrainingModule(ActorModule, ABC):
         lr: The peak learning rate.
         schedule: How the rate changes. Defaults to a warm-up over a tenth of the run, then a cosine.
         weight_decay: For the default optimizer. Biases and norms are not decayed.
-        optimizer: Any optimizer in place of fused AdamW. It takes its rate from `lr`.
+        optimizer: Any optimizer in place of fused AdamW. It is called with the parameters and `lr`.
         skip_nonfinite_gradients: Skip an update whose gradients are not finite, instead of stopping.
     """
 

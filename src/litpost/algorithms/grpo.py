@@ -70,6 +70,7 @@ class GRPO(OnlineModule):
         require(group_size >= 2, f"group_size must be at least 2 to compare completions; got {group_size}.")
         require(kl_beta >= 0, f"kl_beta must not be negative; got {kl_beta}.")
         require(reference is None or kl_beta > 0, "reference cannot apply while kl_beta is 0.")
+        require_count("group_size", group_size)
         require_count("passes", passes)
         if minibatch_size is not None:
             require_count("minibatch_size", minibatch_size)

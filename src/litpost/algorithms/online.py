@@ -7,8 +7,9 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_warn
 
 from litpost.algorithms.base import PostTrainingModule
-from litpost.algorithms.trainer_settings import total_steps
+from litpost.algorithms.trainer_settings import data_of, total_steps
 from litpost.data import Batch, ChatFormat, Prompt, Row
+from litpost.data.examples import CANNOT_TRUNCATE_PROMPTS
 from litpost.errors import require
 from litpost.graders import Grader, Panel, TrainerState
 from litpost.graders.interface import GraderFunction
@@ -56,7 +57,12 @@ class OnlineModule(PostTrainingModule):
         require(not isinstance(stop_strings, str), "stop_strings must be a list of strings.")
         require(sampler_cache_gb is None or sampler_cache_gb > 0, "sampler_cache_gb must be above 0.")
         rules = SamplingRules(
-            max_new_tokens, temperature, top_k, top_p, tuple(stop_ids or ()), tuple(stop_strings or ())
+            max_new_tokens,
+            temperature,
+            top_k,
+            top_p,
+            tuple(map(int, stop_ids or ())),
+            tuple(stop_strings or ()),
         )
         panel = Panel(graders, grader_weights)
         super().__init__(actor, **kwargs)
@@ -89,6 +95,10 @@ class OnlineModule(PostTrainingModule):
         prompt = Prompt.from_row(row, chat)
         self.graders.check(prompt.columns)
         return prompt
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        require(data_of(self.trainer).long_rows != "truncate", CANNOT_TRUNCATE_PROMPTS)
 
     def max_row_length(self) -> int | None:
         """Leaves room in the context for the completion."""

@@ -1,6 +1,5 @@
 """The optimizer, and what happens to gradients before it steps."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterable
 
@@ -9,9 +8,9 @@ from lightning.pytorch import Trainer
 from torch import nn
 from torch.optim import Optimizer
 
-from litpost.errors import require
+from litpost.errors import UsageError, require
 
-OptimizerFactory = Callable[[Iterable], Optimizer]
+OptimizerFactory = Callable[[Iterable, float], Optimizer]
 
 DEFAULT_MAX_GRAD_NORM = 1.0
 
@@ -24,14 +23,12 @@ def build_optimizer(
         matrices = {"params": [each for each in parameters if each.ndim > 1], "weight_decay": weight_decay}
         biases_and_norms = {"params": [each for each in parameters if each.ndim <= 1], "weight_decay": 0.0}
         return torch.optim.AdamW([matrices, biases_and_norms], lr=lr, fused=True)
-    optimizer = factory([{"params": parameters, "lr": lr}])
-    own_lr = optimizer.defaults.get("lr", lr)
-    declared = inspect.signature(type(optimizer)).parameters.get("lr")
-    require(
-        own_lr == lr or declared is None or own_lr == declared.default,
-        f"The optimizer has lr={own_lr} but the module has lr={lr}. Set the learning rate on the module.",
-    )
-    return optimizer
+    try:
+        return factory(parameters, lr)
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"Cannot build the optimizer: {error}. It is called with the parameters and the module's lr."
+        ) from error
 
 
 def clip_gradients(trainer: Trainer, optimizer: Optimizer) -> float:

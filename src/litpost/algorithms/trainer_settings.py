@@ -8,7 +8,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 from lightning.pytorch.utilities import rank_zero_warn
 
 from litpost.data import ChatData
-from litpost.errors import require
+from litpost.errors import UsageError, require
 
 _COMPUTE_TYPES = {
     "32-true": torch.float32,
@@ -18,11 +18,14 @@ _COMPUTE_TYPES = {
 }
 
 
+def data_of(trainer: Trainer) -> ChatData:
+    data = getattr(trainer, "datamodule", None)
+    if not isinstance(data, ChatData):
+        raise UsageError("Give the data as ChatData: trainer.fit(module, datamodule=ChatData(...)).")
+    return data
+
+
 def check_trainer(trainer: Trainer) -> None:
-    require(
-        isinstance(getattr(trainer, "datamodule", None), ChatData),
-        "Give the data as ChatData: trainer.fit(module, datamodule=ChatData(...)).",
-    )
     require(
         trainer.accumulate_grad_batches == 1,
         "accumulate_grad_batches must be 1. Set ChatData's batch_size to the rows you want in a step; "
@@ -41,6 +44,13 @@ def check_trainer(trainer: Trainer) -> None:
     require(
         not getattr(trainer, "overfit_batches", 0),
         "overfit_batches cannot apply. Give ChatData only the rows to overfit.",
+    )
+    require(
+        (trainer.gradient_clip_val or 0) >= 0, "gradient_clip_val must not be negative. 0 switches it off."
+    )
+    require(
+        trainer.val_check_interval == 1 or "validation" in data_of(trainer).sources,
+        "val_check_interval cannot apply: there is no validation data.",
     )
     if trainer.precision == "bf16-true":
         rank_zero_warn("With precision='bf16-true', small updates round away. 'bf16-mixed' keeps them.")

@@ -29,8 +29,6 @@ def explain(error: BaseException) -> str:
             return str(cause)
         cause = cause.__cause__
     message = str(error)
-    if message.startswith("Unexpected config"):
-        return "The config must be a YAML mapping with the sections trainer, model and data."
     if not _KEY.match(message) and "Does not validate" not in message and not _UNKNOWN_OPTION.search(message):
         return message
     keys = []
@@ -52,8 +50,7 @@ def _reworded(problem: str, message: str) -> str:
         names = {each.__name__ for each in classes if not inspect.isabstract(each)}
         hint = _suggestion(match[1], names) or " Give your own by its import path, as in my_module.MyClass."
         return f"There is no class {match[1]!r}.{hint}"
-    if problem.startswith("Expected a typing.Literal"):
-        choices = ", ".join(re.findall(r"Expected a typing\.Literal\[(.*?)\]", message))
+    if choices := ", ".join(re.findall(r"typing\.Literal\[(.*?)\]", message.partition("Errors:")[0])):
         return f"Expected one of {choices}."
     return re.sub(r"<class '([\w.]+)'>", r"value of type \1", problem)
 

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import SaveConfigCallback
 
 from litpost.algorithms import PostTrainingModule
+from litpost.cli.config_files import without_secrets
 from litpost.errors import require
 
 
@@ -25,16 +27,23 @@ class SaveConfig(SaveConfigCallback):
         require(not is_taken, f"{path.parent} holds a finished run. Choose another trainer.default_root_dir.")
         if trainer.is_global_zero:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self.parser.save(self.config, path, skip_none=False, overwrite=True, multifile=False)
+            settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+            # Where this run resumed from would replace the weights of whatever reuses the config.
+            del settings["ckpt_path"]
+            path.write_text(yaml.safe_dump(without_secrets(settings), sort_keys=False), encoding="utf-8")
 
 
-class ExportAtEnd(Callback):
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+class SaveAtEnd(Callback):
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, PostTrainingModule)
-        folder = run_folder(trainer) / "export"
-        if not getattr(trainer, "fast_dev_run", False):
-            pl_module.export(folder)
-            pl_module.print(f"The trained model is in {folder}")
+        if getattr(trainer, "fast_dev_run", False):
+            return
+        folder = run_folder(trainer)
+        pl_module.export(folder / "export")
+        if trainer.is_global_zero:
+            print(f"The trained model is in {folder / 'export'}")
+        if trainer.checkpoint_callbacks:
+            trainer.save_checkpoint(folder / "checkpoints" / "final.ckpt")
 
 
 class LastValidation(Callback):

@@ -37,6 +37,7 @@ class ChatFormat:
     tokenizer: PreTrainedTokenizerBase
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     raw_prompts: bool = False
+    vocabulary_size: int | None = None
 
     @property
     def wraps_strings(self) -> bool:
@@ -49,6 +50,7 @@ class ChatFormat:
             if not self.wraps_strings:
                 return as_ids(self._tokenize(prompt, raw=True)[0])
             prompt = [{"role": "user", "content": prompt}]
+        self._check_tools_are_written(prompt, tools)
         continues = prompt[-1]["role"] == "assistant"
         text = self._render(
             prompt, tools, add_generation_prompt=not continues, continue_final_message=continues
@@ -71,6 +73,7 @@ class ChatFormat:
         Each turn is trained in the context that it would be sampled in. That is one sequence, unless
         the template rewrites earlier turns (dropping their reasoning, say): then a new one starts.
         """
+        self._check_tools_are_written(messages, tools)
         passages: list[_Passage] = []
         for index in range(trained_from, len(messages)):
             if messages[index]["role"] != "assistant":
@@ -91,6 +94,14 @@ class ChatFormat:
         except RowError:  # The template needs more than this; rows that use it will say what.
             return None
         return self._terminator(rendered.rpartition(_STAND_IN)[2])[0]
+
+    def _check_tools_are_written(self, messages: list[Message], tools: Tools) -> None:
+        """A template that knows nothing of tools drops them without a word."""
+        has_calls = any(each.get("tool_calls") for each in messages)
+        if has_calls and "tool_calls" not in str(self.tokenizer.chat_template):
+            raise RowError("it has tool calls, which the chat template would leave out")
+        if tools and self._render(messages, tools) == self._render(messages, None):
+            raise RowError("it has 'tools', which the chat template would leave out")
 
     def _turn(self, history: list[Message], reply: Message, tools: Tools) -> _Passage:
         """The conversation up to the end of `reply`, and where in it the reply is."""
@@ -165,6 +176,8 @@ class ChatFormat:
             ) from None
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
+        if self.vocabulary_size and max(ids, default=0) >= self.vocabulary_size:
+            raise RowError(f"it has token {max(ids)}, but the model has only {self.vocabulary_size} tokens")
         if raw and ids[: len(self._opening_ids)] != self._opening_ids:
             return self._opening_ids + ids, [(0, 0)] * len(self._opening_ids) + offsets
         return ids, offsets

@@ -10,6 +10,7 @@ from litpost.errors import RowError, UsageError
 
 Row = Mapping[str, Any]
 
+CANNOT_TRUNCATE_PROMPTS = "A prompt cannot be truncated without changing its question. Use long_rows: skip."
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 
@@ -40,10 +41,10 @@ class Demonstration:
             sequences = _completion_sequences(row, chat)
         elif _has(row, "messages"):
             sequences = chat.conversation(_messages(row, "messages"), _tools(row))
-        elif _has(row, "text"):
+        elif _has(row, "text") and not _has(row, "prompt") and not _has(row, "completion"):
             sequences = [chat.text(row["text"])] if _string(row, "text") else []
         else:
-            raise _no_layout(row, "'messages', 'prompt' and 'completion', or 'text'")
+            raise _no_layout(row, "'messages', 'prompt' and 'completion', or 'text' without those")
         if not any(sequence.target_count for sequence in sequences):
             raise RowError("it has no assistant turn or text to train on")
         return cls(sequences)
@@ -90,7 +91,7 @@ class Prompt:
         return len(self.ids)
 
     def truncated(self, max_length: int) -> Self:
-        raise UsageError("A prompt cannot be truncated without changing its question. Use long_rows: skip.")
+        raise UsageError(CANNOT_TRUNCATE_PROMPTS)
 
 
 def _completion_sequences(row: Row, chat: ChatFormat) -> list[TokenSequence]:
@@ -99,6 +100,8 @@ def _completion_sequences(row: Row, chat: ChatFormat) -> list[TokenSequence]:
         return [chat.text(prompt + completion, trained_from=len(prompt))]
     history = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     reply = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+    if history[-1]["role"] == reply[0]["role"] == "assistant":
+        raise RowError("its prompt ends in an assistant turn. Move that text to the start of the completion")
     return chat.conversation(history + reply, _tools(row), trained_from=len(history))
 
 
@@ -125,6 +128,8 @@ def _string_or_messages(row: Row, name: str) -> str | list[Message]:
 
 
 def _tools(row: Row) -> Tools:
+    if row.get("chat_template_kwargs"):
+        raise RowError("it has its own 'chat_template_kwargs'. Only ChatData's, for all rows, are supported")
     if _has(row, "tools") and not isinstance(row["tools"], list):
         raise RowError(f"'tools' must be a list of JSON schemas, not {type(row['tools']).__name__}")
     return row.get("tools")

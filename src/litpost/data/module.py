@@ -1,12 +1,13 @@
 """The data module."""
 
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Generic, Literal, Protocol, TypeVar, runtime_checkable
 
 from lightning.pytorch import LightningDataModule
-from transformers import PreTrainedTokenizerBase
 
 from litpost.data.chat import ChatFormat
 from litpost.data.examples import Example, Row
@@ -21,6 +22,8 @@ ExampleT = TypeVar("ExampleT")
 @runtime_checkable
 class RowEncoder(Protocol):
     """What the data module asks of the algorithm."""
+
+    chat: ChatFormat
 
     def encode(self, row: Row, chat: ChatFormat) -> Any: ...
 
@@ -129,12 +132,14 @@ class ChatData(LightningDataModule):
         self.validation_batch_size = validation_batch_size
         self.examples: dict[str, list[Example]] = {}
 
-    def chat_format(self, tokenizer: PreTrainedTokenizerBase) -> ChatFormat:
-        require(
-            tokenizer.chat_template is not None or not self.chat_template_kwargs,
-            "chat_template_kwargs cannot apply: the tokenizer has no chat template.",
-        )
-        return ChatFormat(tokenizer, self.chat_template_kwargs, self.raw_prompts)
+    def chat_format(self, base: ChatFormat) -> ChatFormat:
+        """The model's format, with this data's settings."""
+        for name in self.chat_template_kwargs:
+            require(
+                re.search(rf"\b{re.escape(name)}\b", str(base.tokenizer.chat_template or "")),
+                f"chat_template_kwargs cannot apply: the chat template makes no use of {name!r}.",
+            )
+        return replace(base, template_kwargs=self.chat_template_kwargs, raw_prompts=self.raw_prompts)
 
     def setup(self, stage: str) -> None:
         needed = "train" if stage == "fit" else "validation"
@@ -142,7 +147,7 @@ class ChatData(LightningDataModule):
         module = self.trainer.lightning_module if self.trainer else None
         if not isinstance(module, RowEncoder):
             raise UsageError("ChatData needs a litpost module: trainer.fit(module, datamodule=data).")
-        chat = self.chat_format(module.tokenizer)
+        chat = self.chat_format(module.chat)
         limit = min(filter(None, (self.max_length, module.max_row_length())), default=None)
 
         def encode(row: Row) -> Example:

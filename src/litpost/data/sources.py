@@ -1,15 +1,21 @@
 """Where rows come from."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from litpost.data.examples import Row
 from litpost.errors import RowError, require
 
 Rows = str | PathLike | Iterable[Mapping[str, Any]]
+
+# A column that the user has named must not lose to one that merely has the name of another layout.
+_RIVALS = {"text": ("messages", "prompt", "completion"), "messages": ("prompt",), "prompt": ("messages",)}
 
 
 class Source:
@@ -18,6 +24,7 @@ class Source:
     def __init__(self, rows: Rows, split: str) -> None:
         self._path = Path(rows).expanduser() if isinstance(rows, str | PathLike) else None
         self._rows: Iterable[Any] = ()
+        self._is_arrow = hasattr(rows, "with_format")
         if self._path is not None:
             require(
                 not self._path.is_dir(), f"The {split} data, {rows}, is a folder. Name a JSON Lines file."
@@ -30,6 +37,8 @@ class Source:
                 f"{split} must be a file, a list of rows or one split of a data set, "
                 f"not {type(rows).__name__}.",
             )
+            if self._is_arrow:
+                rows = rows.with_format(None)  # type: ignore[union-attr]
             self._rows = list(rows) if isinstance(rows, Iterator) else rows  # type: ignore[assignment]
             self.name, self.record_name = f"{split} data", "row"
 
@@ -38,14 +47,41 @@ class Source:
             yield from enumerate(self._rows, 1)
             return
         with self._path.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
-            yield from ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+            for number, line in enumerate(lines, 1):
+                is_spread = number == 1 and line.strip() in ("[", "{", "[{")
+                require(
+                    not is_spread, f"{self.name} is indented JSON. Save it as JSON Lines, a row on each line."
+                )
+                if line.strip():
+                    yield number, line
 
     def parse(self, record: Any) -> Row:
         if self._path is not None:
             record = _parse_line(record)
         if not isinstance(record, Mapping):
             raise RowError(f"a row must be an object with named columns, not {type(record).__name__}")
-        return record
+        row = {name: _plain(value) for name, value in record.items()}
+        return _without_filled_nulls(row) if self._is_arrow else row
+
+
+def _plain(value: Any) -> Any:
+    """pandas gives NumPy values, and NaN for a missing one."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _without_filled_nulls(value: Any, in_tools: bool = False) -> Any:
+    """Arrow gives every tool and tool call the keys of all the others, as nulls."""
+    if isinstance(value, list):
+        return [_without_filled_nulls(each, in_tools) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_filled_nulls(each, in_tools or key in ("tools", "tool_calls"))
+        for key, each in value.items()
+        if each is not None or not in_tools
+    }
 
 
 def _parse_line(line: str) -> Any:
@@ -70,5 +106,6 @@ def renamed(row: Row, columns: Mapping[str, str]) -> Row:
                 f"it has no column {theirs!r} (given in `columns` for {ours!r}); "
                 f"its columns are {', '.join(map(repr, row))}"
             )
-    kept = {name: value for name, value in row.items() if name not in columns.values()}
+    dropped = {*columns.values(), *(rival for ours in columns for rival in _RIVALS.get(ours, ()))}
+    kept = {name: value for name, value in row.items() if name not in dropped}
     return kept | {ours: row[theirs] for ours, theirs in columns.items()}

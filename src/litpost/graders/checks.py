@@ -1,6 +1,5 @@
 """Graders that compare a reply with a column of its row."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from fractions import Fraction
@@ -10,20 +9,7 @@ from litpost.data import Row
 from litpost.data.chat import Message
 from litpost.errors import RowError, require
 from litpost.graders.interface import Grader, Scores, reply_text
-
-_NUMBER = re.compile(
-    r"""
-    (?P<minus> (?<![\w)]) [-\u2212] \\? [$€£]? )?          # a sign, but not the dash of 3-4
-    (?: \\[dt]?frac \{ (?P<top> -?\d{1,99} ) \} \{ (?P<bottom> \d{1,99} ) \}
-      | (?P<digits> (?: \d{1,3} (?: (?:,|\{,\}) \d{3} )+ (?!\d) | \d+ ) (?: \.\d+ )? | (?<![\w.]) \.\d+ )
-        (?: (?P<exponent> [eE] [-+]? \d{1,3} ) (?!\d) | / (?P<divisor> \d{1,99} ) (?!\d|[.,]\d) )?
-    )
-    """,
-    re.VERBOSE,
-)
-# Not a Markdown heading, such as "#### Step 1" or "#### 1. Add them".
-_ANSWER_MARKER = re.compile(r"####(?=[ \t]*[-\u2212$€£.\d])(?![ \t]*\d+[.):] +\S)|\\boxed\{|<answer>")
-_MOST_DIGITS = 1000
+from litpost.graders.numbers import final_number, stated_number
 
 
 class _ColumnCheck(Grader):
@@ -74,6 +60,11 @@ class ExactMatch(_ColumnCheck):
             raise RowError(f"ExactMatch needs text, a number or a list of them in {self.column!r}")
         reply = self._normalised(reply)
         forms = {reply, reply.removesuffix(".")} if self.allow_full_stop else {reply}
+        # A column of whole numbers with a gap in it is read as floats.
+        answers = [
+            *answers,
+            *(int(each) for each in answers if isinstance(each, float) and each.is_integer()),
+        ]
         return any(self._normalised(str(each)) in forms for each in answers)
 
     def _normalised(self, text: str) -> str:
@@ -83,10 +74,10 @@ class ExactMatch(_ColumnCheck):
 class NumericAnswer(_ColumnCheck):
     """1 if the reply's final number is the row's.
 
-    The final number is the first one after the last `####`, `\\boxed{` or `<answer>`, or else the last one.
+    The final number is the one marked by the last `####`, `\\boxed{}` or `<answer>`, or else the last one.
 
     Args:
-        column: The column that holds the answer: a number, or text that is read as a reply is.
+        column: The column that holds the answer: a number, or text that has only one or marks it.
         tolerance: The largest difference accepted, as a fraction of the answer.
     """
 
@@ -96,22 +87,10 @@ class NumericAnswer(_ColumnCheck):
         self.tolerance = tolerance
 
     def matches(self, reply: str, answer: Any) -> bool:
-        expected = final_number(str(answer)) if isinstance(answer, str | int | float) else None
+        expected = stated_number(str(answer)) if isinstance(answer, str | int | float) else None
         if expected is None:
-            raise RowError(f"NumericAnswer finds no number in {self.column!r}: {str(answer)[:60]!r}")
+            raise RowError(
+                f"NumericAnswer finds no single plain number in {self.column!r}: {str(answer)[:60]!r}"
+            )
         found = final_number(reply)
         return found is not None and abs(found - expected) <= Fraction(str(self.tolerance)) * abs(expected)
-
-
-def final_number(text: str) -> Fraction | None:
-    markers = list(_ANSWER_MARKER.finditer(text))
-    marked = _NUMBER.search(text, markers[-1].end()) if markers else None
-    numbers = [marked] if marked else list(_NUMBER.finditer(text))
-    if not numbers or len(numbers[-1][0]) > _MOST_DIGITS:
-        return None
-    parts = numbers[-1].groupdict(default="")
-    denominator = int(parts["bottom"] or parts["divisor"] or 1)
-    if denominator == 0:
-        return None
-    value = Fraction(parts["top"] or re.sub(r"[,{}]", "", parts["digits"]) + parts["exponent"]) / denominator
-    return -value if parts["minus"] else value

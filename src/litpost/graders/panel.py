@@ -37,6 +37,7 @@ class Panel:
             self.weights.shape == (len(graders),) and np.isfinite(self.weights).all(),
             f"grader_weights must hold one finite number for each grader; got {weights}.",
         )
+        require(self.weights.any(), "grader_weights are all 0, so there would be no reward.")
         self.members: dict[str, _Member] = {}
         for grader in graders:
             name, number = _name_of(grader), 1
@@ -91,12 +92,12 @@ class _Member:
                     f"({', '.join(map(repr, row)) or 'none'}) nor one of {', '.join(KEYWORDS)}"
                 )
         if isinstance(self.grader, Grader):
-            self.grader.check(row)
+            with self._blamed(passing=RowError):
+                self.grader.check(row)
 
     def start(self, keywords: Mapping[str, Any]) -> Any:
-        # Copies, so that a grader which edits a conversation changes neither the data nor another's view.
         taken = {
-            name: [copy.deepcopy(each) for each in value] if name in ("prompts", "completions") else value
+            name: _copied(value, deeply=name in ("prompts", "completions", "completion_ids"))
             for name, value in keywords.items()
             if self.taken is None or name in self.taken
         }
@@ -110,11 +111,9 @@ class _Member:
         if isinstance(result, Future):
             with self._blamed():
                 result = result.result()
-        if (
-            not hasattr(result, "__len__")
-            or isinstance(result, str | Mapping)
-            or getattr(result, "ndim", 1) == 0
-        ):
+        if hasattr(result, "tolist"):  # An array or tensor, which from a reward model is [completions, 1].
+            result = (result[:, 0] if result.shape[1:] == (1,) else result).tolist()
+        if not isinstance(result, list | tuple):
             raise GraderError(
                 f"The grader {self.name} must return a list of scores, not {type(result).__name__}."
             )
@@ -134,15 +133,26 @@ class _Member:
         return float(score)
 
     @contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _blamed(self, passing: type[Exception] | tuple[()] = ()) -> Iterator[None]:
         try:
             yield
+        except passing:
+            raise
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
+            hint = " A row with a string prompt gives string completions, not messages."
             raise GraderError(
                 f"The grader {self.name} raised {type(error).__name__}: {error} "
                 f"(in {place.name}, {place.filename}, line {place.lineno})."
+                + (hint if "string indices" in str(error) else "")
             ) from error
+
+
+def _copied(value: Any, deeply: bool) -> Any:
+    """So that a grader which edits what it is given changes neither the data nor another's view."""
+    if not isinstance(value, list):
+        return value
+    return [copy.deepcopy(each) if deeply else each for each in value]
 
 
 def _name_of(grader: Any) -> str:

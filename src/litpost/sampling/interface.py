@@ -24,7 +24,8 @@ class SamplingRules:
     def __post_init__(self) -> None:
         require_count("max_new_tokens", self.max_new_tokens)
         require(
-            0 <= self.temperature < math.inf, f"temperature must not be negative; got {self.temperature}."
+            0 <= self.temperature < math.inf,
+            f"temperature must be finite and at least 0; got {self.temperature}.",
         )
         require((self.top_k or 0) >= 0, f"top_k must not be negative; got {self.top_k}.")
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1; got {self.top_p}.")
