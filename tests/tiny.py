@@ -70,3 +70,23 @@ def tiny_tokenizer(template=CHATML, adds_bos=False, controls=(), **tokens):
         backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     tokens = {"bos_token": "<s>", "eos_token": "<|im_end|>", "pad_token": "<|im_end|>"} | tokens
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **tokens)
+
+
+def with_large_biases():
+    """Scores in the thousands that differ by little, from biases where RoPE turns slowest."""
+    model = tiny_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e12})
+    attention = model.model.layers[0].self_attn
+    for projection, bias in ((attention.q_proj, 64.0), (attention.k_proj, 128.0)):
+        projection.bias.data[3::8] = bias
+        projection.weight.data[3::8] = 0
+    return model
+
+
+def with_vision_tower():
+    text = _SIZES | {"vocab_size": VOCABULARY + 4, "eos_token_id": TURN_END, "initializer_range": 0.15}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config=vision | {"image_size": 28}, mm_tokens_per_image=4
+    )
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config)

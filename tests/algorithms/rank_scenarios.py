@@ -1,6 +1,7 @@
 """Runs that must not depend on the number of ranks. As a script, it does them all on two."""
 
 import pickle
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -42,7 +43,15 @@ def by_row(**options):
     return RecordsByRow(tiny_model(), tokenizer=tiny_tokenizer(), **options)
 
 
+def with_a_spare_weight(**options):
+    model = tiny_model()
+    model.spare = torch.nn.Parameter(torch.ones(3))
+    return sft(actor=model, **options)
+
+
 TRAINING = {
+    "sft-unused-weight": training(with_a_spare_weight, uneven_chats(3), 2),
+    "sft-padded": training(partial(sft, "lfm2"), uneven_chats(7), 5),
     "sft": training(sft, uneven_chats(7), 5, micro_batch_tokens=70),
     "sft-idle-rank": training(sft, uneven_chats(3), 1),
     "sft-different-keys": training(by_row, uneven_chats(5), 5),

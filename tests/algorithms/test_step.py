@@ -5,7 +5,7 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 
 from litpost import SFT, ChatData, UsageError
@@ -18,12 +18,13 @@ from tests.support import (
     fit,
     flat,
     grpo,
+    plain_log_probs,
     prompts,
     sft,
     trainer,
     uneven_chats,
 )
-from tests.tiny import tiny_model, tiny_tokenizer
+from tests.tiny import tiny_model, tiny_tokenizer, with_vision_tower
 
 RICH_GRPO = {"kl_beta": 0.1, "minibatch_size": 7, "passes": 2, "temperature": 0.8}
 ALGORITHMS = {
@@ -86,6 +87,65 @@ def test_pure_bf16_keeps_the_rope_frequencies_exact():
     assert torch.equal(module.actor.model.rotary_emb.inv_freq, tiny_model().model.rotary_emb.inv_freq)
 
 
+@pytest.mark.filterwarnings("ignore:With precision")
+def test_pure_bf16_does_not_outlast_its_run():
+    module = sft()
+    for precision in ("bf16-true", "bf16-mixed"):
+        fit(module, uneven_chats(2), steps=1, precision=precision)
+    assert module.actor.dtype == torch.float32
+
+
+def test_averaging_weights_leaves_the_reference_alone():
+    module = grpo(actor=tiny_model().bfloat16(), kl_beta=0.1, lr=1e-2)
+    before = flat(module.reference.parameters())
+    fit(module, prompts(), callbacks=[WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9))])
+    assert torch.equal(flat(module.reference.parameters()), before)
+
+
+def test_a_vision_tower_is_left_as_it_is():
+    module = sft(actor=with_vision_tower(), lr=1e-2, weight_decay=0.1)
+    fit(module, uneven_chats())
+    for (name, weight), start in zip(
+        module.actor.named_parameters(), with_vision_tower().parameters(), strict=True
+    ):
+        assert torch.equal(weight, start) != ("language_model" in name or "lm_head" in name)
+
+
+def test_resuming_with_another_rate_is_refused():
+    fit(module := sft(lr=1e-2), uneven_chats(), steps=1)
+    module.trainer.save_checkpoint("one.ckpt")
+    with pytest.raises(UsageError, match=r"the checkpoint continues with lr=0\.01"):
+        fit(sft(lr=1e-5), uneven_chats(), ckpt_path="one.ckpt")
+
+
+class EachUnit(SFT):
+    """An item is a row and a shorter copy of it. One term counts sequences and the other items."""
+
+    def encode(self, row, chat):
+        whole = super().encode(row, chat)
+        return Demonstration([*whole.sequences, *whole.truncated(whole.length - 2).sequences])
+
+    def loss(self, pack):
+        totals = pack.sum_per_sequence(self.policy.log_probs(pack))
+        return [
+            Term(-totals.sum(), Unit.SEQUENCES),
+            Term((totals[::2] - totals[1::2]).square().sum(), Unit.ITEMS),
+        ]
+
+
+@pytest.mark.parametrize("budget", [1, 10_000])
+def test_each_term_is_divided_by_its_own_unit(budget):
+    module = EachUnit(tiny_model(), tokenizer=tiny_tokenizer(), micro_batch_tokens=budget)
+    history, model = fit(module, uneven_chats(), steps=1), tiny_model()
+    sequences = [each for row in uneven_chats() for each in module.encode(row, module.chat).sequences]
+    totals = torch.stack([plain_log_probs(model, each).sum() for each in sequences])
+    loss = (totals[::2] - totals[1::2]).square().mean() - totals.mean()
+    assert history.series("train/loss") == pytest.approx([loss.item()], rel=1e-5)
+    assert_close_in_norm(
+        history.gradients[0], flat(torch.autograd.grad(loss, list(model.parameters()))), 1e-5
+    )
+
+
 def test_in_mixed_precision_every_weight_gets_a_gradient_after_a_rollout():
     class Check(L.Callback):
         updates = 0
@@ -110,11 +170,12 @@ def test_in_mixed_precision_each_update_sees_the_one_before():
     assert not torch.allclose(*histories[1].gradients, atol=1e-3)
 
 
-def test_generate_sees_weights_that_were_changed_by_hand():
+@pytest.mark.parametrize("assign", [False, True])
+def test_generate_sees_weights_that_were_changed_by_hand(assign):
     module = sft()
     fit(module, uneven_chats(), steps=1, precision="bf16-mixed")
     before = module.generate(["Hello"], max_new_tokens=8)
-    module.actor.load_state_dict(tiny_model(seed=1).state_dict())
+    module.actor.load_state_dict(tiny_model(seed=1).state_dict(), assign=assign)
     assert module.generate(["Hello"], max_new_tokens=8) != before
 
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from litpost.models import flash_attention, tree_attention
-from tests.models.test_language_model import assert_matches_plain, forests, model_and_runner
+from litpost.models import LanguageModel, flash_attention, tree_attention
+from tests.models.test_language_model import assert_matches_plain, forests, model_and_runner, random_rows
+from tests.tiny import tiny_model
 
 SIGNATURE = inspect.signature(flash_attention.varlen_attn)
 
@@ -47,6 +48,15 @@ def test_runs_describe_the_tree(architecture, rows):
         patch.setattr(flash_attention, "varlen_attn", varlen_by_definition)
         patch.setattr(tree_attention, "flash_attention_works", lambda *_: True)
         assert_matches_plain(model, runner, rows)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_many_short_branches_of_a_long_prefix_are_recomputed_correctly(checkpointing, monkeypatch):
+    model = tiny_model()
+    runner = LanguageModel(model, torch.float32, checkpointing)
+    monkeypatch.setattr(flash_attention, "varlen_attn", varlen_by_definition)
+    monkeypatch.setattr(tree_attention, "flash_attention_works", lambda *_: True)
+    assert_matches_plain(model, runner, random_rows([3] * 8, shared=60))
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, torch.enable_grad])

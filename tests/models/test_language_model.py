@@ -6,9 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from litpost import UsageError
 from litpost.models import LanguageModel, head, tree_attention
 from tests.support import assert_close_in_norm, flat, pack_of, plain_log_probs
-from tests.tiny import ARCHITECTURES, PACKED, PADDED, VOCABULARY, tiny_model
+from tests.tiny import ARCHITECTURES, PACKED, PADDED, VOCABULARY, tiny_model, with_large_biases
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slower padded route")
 
@@ -151,6 +152,21 @@ def test_bf16_is_as_near_to_fp32_as_autocast_is(architecture, checkpointing):
     ours = gradient(LanguageModel(model, torch.bfloat16, checkpointing).log_probs(pack))
     assert ours.dtype == torch.float32
     assert (ours - exact).norm() <= 2 * (gradient(autocast) - exact).norm()
+
+
+def test_large_key_biases_do_not_drown_bf16_attention():
+    model, pack = with_large_biases(), pack_of(random_rows([30, 60], shared=20))
+    exact = torch.cat([plain_log_probs(model, sequence) for sequence in pack.sequences])
+    assert (LanguageModel(model, torch.bfloat16).log_probs(pack) - exact).abs().mean() < 0.03
+
+
+def test_a_model_that_looks_ahead_is_refused():
+    model = tiny_model()
+    model.model.layers[0].mlp.register_forward_hook(
+        lambda _, __, output: output + output.mean(1, keepdim=True)
+    )
+    with pytest.raises(UsageError, match="change with what follows"):
+        LanguageModel(model, torch.float32)
 
 
 def test_frozen_weights_get_no_gradient_and_the_rest_are_right():

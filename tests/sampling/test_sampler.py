@@ -8,7 +8,7 @@ from litpost.data.sequences import as_ids
 from litpost.models import LanguageModel
 from litpost.sampling import Request, SamplingRules, declared_stop_ids, sampler_for
 from tests.support import plain_log_probs
-from tests.tiny import ARCHITECTURES, EOS, TURN_END, tiny_model, tiny_tokenizer
+from tests.tiny import ARCHITECTURES, EOS, TURN_END, tiny_model, tiny_tokenizer, with_large_biases
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*slower padded route")
 
@@ -142,6 +142,14 @@ def test_a_stop_string_of_several_tokens_ends_a_completion(architecture):
     rules = SamplingRules(200, stop_strings=("never", tokenizer.decode(whole[end - 3 : end])))
     [completion] = sampler(model).sample(requests()[:1], rules)
     assert (completion.ids, completion.finished) == (whole[:end], True)
+
+
+def test_large_key_biases_do_not_drown_bf16_sampling():
+    model = with_large_biases()
+    completions = sampler(model, dtype=torch.bfloat16).sample(requests(), SamplingRules(30))
+    for request, completion in zip(requests(), completions, strict=True):
+        expected = plain_log_probs(model, TokenSequence.of_completion(request.prompt, completion.ids))
+        assert (torch.tensor(completion.log_probs) - expected).abs().mean() < 0.03
 
 
 def test_a_diverged_model_is_reported():

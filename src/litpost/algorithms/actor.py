@@ -56,7 +56,8 @@ class ActorModule(LightningModule):
             require_count("micro_batch_tokens", micro_batch_tokens)
         self.actor = load_model(actor, "actor")
         self.tokenizer = load_tokenizer(tokenizer, actor)
-        self.reference: PreTrainedModel | None = None
+        # Not submodules: checkpoints, DDP and callbacks that average weights must all leave them alone.
+        self._frozen: dict[str, PreTrainedModel] = {}
         self.micro_batch_tokens = micro_batch_tokens
         self.activation_checkpointing = activation_checkpointing or any(
             getattr(module, "gradient_checkpointing", False) for module in self.actor.modules()
@@ -72,7 +73,11 @@ class ActorModule(LightningModule):
         model = self.actor if source is None else load_model(source, "reference")
         same_size = vocabulary_size(model) == vocabulary_size(self.actor)
         require(same_size, "The reference and the actor have vocabularies of different sizes.")
-        self.reference = frozen_copy(model)
+        self._frozen["reference"] = frozen_copy(model)
+
+    @property
+    def reference(self) -> PreTrainedModel | None:
+        return self._frozen.get("reference")
 
     @property
     def policy(self) -> LanguageModel:
@@ -150,7 +155,9 @@ class ActorModule(LightningModule):
 
     def _runner(self, name: str, **options: bool) -> LanguageModel:
         source = getattr(self, name)
-        if name not in self._runners or self._runners[name].device != source.device:
+        if source.device != self.actor.device:
+            source.to(self.actor.device)
+        if name not in self._runners or not self._runners[name].runs(source):
             self._runners[name] = LanguageModel(source, self._compute_type, **options)
         return self._runners[name]
 
@@ -159,11 +166,15 @@ class ActorModule(LightningModule):
         self.chat = data_of(self.trainer).chat_format(self.chat)
         self._compute_type = compute_type(self.trainer)
         self._runners.clear()
+        self.actor.float()  # Whatever an earlier run left. Lightning converts after this for `bf16-true`.
         if stage == "fit" and self.tune_allocator and self.trainer.strategy.root_device.type == "cpu":
             keep_freed_memory()
 
     def teardown(self, stage: str) -> None:
         self._runners.clear()
+        self._compute_type = torch.float32
+        for model in self._frozen.values():
+            model.cpu()
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """Converts weights but not buffers: under `bf16-true`, rounded RoPE frequencies change the model."""
@@ -177,14 +188,3 @@ class ActorModule(LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_runners": {}}
-
-    # The reference is rebuilt from the starting weights, so checkpoints need not hold it.
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        for key in self._reference_state():
-            del checkpoint["state_dict"][key]
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["state_dict"].update(self._reference_state())
-
-    def _reference_state(self) -> dict[str, Any]:
-        return {} if self.reference is None else self.reference.state_dict(prefix="reference.")

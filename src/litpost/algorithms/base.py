@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from litpost.algorithms.actor import ActorModule
 from litpost.algorithms.metrics import Means
-from litpost.algorithms.optimization import OptimizerFactory, build_optimizer, clip_gradients
+from litpost.algorithms.optimization import OptimizerFactory, build_optimizer, clip_gradients, reaching_all
 from litpost.algorithms.trainer_settings import total_steps
 from litpost.data import Batch, ChatFormat, Pack, Row, Update
 from litpost.errors import require
@@ -120,9 +120,8 @@ class PostTrainingModule(ActorModule, ABC):
             loss = self._normalised_loss(pack, update)
             self.trainer.strategy.backward(loss, self.trainer.optimizers[0])
             earlier += loss.detach()
-        loss = earlier + (
-            self._normalised_loss(update.packs[-1], update) if update.packs else self._idle_loss()
-        )
+        last = self._normalised_loss(update.packs[-1], update) if update.packs else 0
+        loss = reaching_all(earlier + last, self._trainable_weights())
         self.record("loss", loss)
         return loss
 
@@ -130,10 +129,6 @@ class PostTrainingModule(ActorModule, ABC):
         """The one place where losses are divided. DDP averages over ranks, so that is undone here."""
         terms = [term.total * (self.ranks.count / update.counts[term.unit]) for term in self.loss(pack)]
         return torch.stack(terms).sum()
-
-    def _idle_loss(self) -> Tensor:
-        """Zero, with a zero gradient for every weight: a rank with no work must still reduce and step."""
-        return torch.stack([weight.flatten()[:0].sum() for weight in self._trainable_weights()]).sum()
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         with torch.autocast(self.device.type, enabled=False):
@@ -171,6 +166,11 @@ class PostTrainingModule(ActorModule, ABC):
 
     def _trainable_weights(self) -> list[torch.nn.Parameter]:
         return [weight for weight in self.parameters() if weight.requires_grad]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._trainer is not None and self.trainer.state.fn == "fit" and checkpoint.get("lr_schedulers"):
+            saved = checkpoint["lr_schedulers"][0]["base_lrs"][0]
+            require(saved == self.lr, f"lr={self.lr} cannot apply: the checkpoint continues with lr={saved}.")
 
     def on_fit_start(self) -> None:
         self._means["train"] = Means()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 from lightning.pytorch import Trainer
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from litpost.errors import UsageError, require
@@ -29,6 +29,18 @@ def build_optimizer(
         raise UsageError(
             f"Cannot build the optimizer: {error}. It is called with the parameters and the module's lr."
         ) from error
+
+
+def reaching_all(loss: Tensor, weights: list[nn.Parameter]) -> Tensor:
+    """`loss`, giving a zero gradient to each weight that it does not use. DDP waits for every one."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    used = {getattr(node, "variable", None) for node in seen}
+    zeros = [weight.flatten()[:0].sum() for weight in weights if weight not in used]
+    return loss + torch.stack(zeros).sum() if zeros else loss
 
 
 def clip_gradients(trainer: Trainer, optimizer: Optimizer) -> float:

@@ -45,16 +45,28 @@ def run_backbone(model: PreTrainedModel, ids: Tensor, positions: Tensor, attenti
     return output.last_hidden_state[0]
 
 
-def attention_weights(scores: Tensor, mask: Tensor, options: LayerOptions) -> Tensor:
-    """Softmax weights from the raw query-key products, which are overwritten, and an additive mask."""
+def for_scores(tensor: Tensor) -> Tensor:
+    """Queries or keys in the type that `attention_scores` multiplies."""
+    return tensor if tensor.is_cuda else tensor.float()
+
+
+def attention_scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """Batched products in fp32. Some models' keys have large biases, beside which bf16 loses the signal."""
+    if keys.dtype == torch.float32:
+        return torch.bmm(queries, keys.mT)
+    return torch.bmm(queries, keys.mT, out_dtype=torch.float32)
+
+
+def attention_weights(scores: Tensor, mask: Tensor, options: LayerOptions, dtype: torch.dtype) -> Tensor:
+    """Softmax weights from scores and an additive mask. Under a soft cap, `scores` becomes the tanh."""
     scale = options.scale
     if options.softcap:
         scores, scale = scores.mul_(scale / options.softcap).tanh_(), options.softcap
-    return torch.add(mask, scores, alpha=scale).softmax(-1)
+    return torch.add(mask, scores, alpha=scale).softmax(-1).to(dtype)
 
 
-def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf)
+def additive_mask(allowed: Tensor) -> Tensor:
+    return torch.where(allowed, 0.0, -torch.inf)
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,9 @@ class _Mask:
     """Takes a mask's place, so that each layer reports the window that its own mask would have had."""
 
     window: int | None
+
+    def __getitem__(self, _: Any) -> "_Mask":
+        return self
 
 
 def _describe_mask(local_size: int | None = None, **_: Any) -> _Mask:

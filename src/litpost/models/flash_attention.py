@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 
 from litpost.data.sequences import as_ids
 from litpost.data.tree import PrefixTree
@@ -37,6 +38,12 @@ class FlashRuns:
         self.most_queries, self.most_keys = max(query_counts), max(key_counts)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        # Each run gets a copy of its prefix's keys. Where those are many, do not keep them for every layer.
+        if torch.is_grad_enabled() and len(self.keys) > 2 * len(key):
+            return checkpoint(self._attend, query, key, value, options, use_reentrant=False)
+        return self._attend(query, key, value, options)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         output = varlen_attn(
             query.contiguous(),
             key[self.keys],
@@ -68,6 +75,8 @@ def _passes_check(device: torch.device, dtype: torch.dtype, heads: int, key_head
         with torch.inference_mode(False), torch.enable_grad(), saving:
             for window in (None, 3):
                 compare_with_dense(device, dtype, (heads, key_heads, size), window)
+    except torch.OutOfMemoryError:
+        raise
     except (RuntimeError, AssertionError) as error:
         reason = str(error).partition("\n")[0]
         warnings.warn(f"FlashAttention cannot be used ({reason}). Attention will be slower.", stacklevel=1)

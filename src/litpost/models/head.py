@@ -101,18 +101,18 @@ class _SlicedScores(torch.autograd.Function):
             sums.append(logits.sub_(peaks[-1]).exp_().sum(1, keepdim=True))
         slice_peaks = torch.cat(peaks, 1)
         peak = slice_peaks.amax(1, keepdim=True)
-        log_sum = (torch.cat(sums, 1) * (slice_peaks - peak).exp()).sum(1, keepdim=True).log()
+        total = (torch.cat(sums, 1) * (slice_peaks - peak).exp()).sum(1, keepdim=True)
         is_top = (chosen == peak)[:, 0]
-        ctx.save_for_backward(hidden, weight, bias, targets, peak + log_sum, *kept)
+        ctx.save_for_backward(hidden, weight, bias, targets, peak, total, *kept)
         ctx.head, ctx.temperature = head, temperature
         ctx.mark_non_differentiable(is_top)
-        return (chosen - peak - log_sum)[:, 0], is_top
+        return (chosen - peak - total.log())[:, 0], is_top
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, normaliser, *kept = ctx.saved_tensors
+        hidden, weight, bias, targets, peak, total, *kept = ctx.saved_tensors
         head, temperature = ctx.head, ctx.temperature
-        factor = gradient[:, None] * (-head.scale / temperature)
+        factor = gradient[:, None] * (-head.scale / temperature) / total
         hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32)
         weight_gradient = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_gradient = torch.empty_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
@@ -124,7 +124,7 @@ class _SlicedScores(torch.autograd.Function):
             )
             columns, inside = _locate(targets, words)
             # The gradient of a log-probability is the target's one-hot vector less the probabilities.
-            errors = logits.sub_(normaliser).exp_().scatter_add_(1, columns, -inside.float())
+            errors = logits.sub_(peak).exp_().scatter_add_(1, columns, -total * inside)
             errors = errors.mul_(slope).to(hidden.dtype)
             hidden_gradient += errors @ weight[words]
             if weight_gradient is not None:

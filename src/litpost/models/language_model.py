@@ -37,16 +37,26 @@ class LanguageModel:
         self.dropout = dropout
         with torch.autocast(self.device.type, enabled=False):
             route = find_route(source)
-        if reason := route.why_not_packed or route.why_own_head:
-            rank_zero_warn(f"{type(source).__name__} takes the slower padded route, because {reason}.")
-        self.packed = not reason and not dropout  # Rows that shared a prefix would share its dropout.
+        name = type(source).__name__
+        if route.why_padded:
+            rank_zero_warn(f"{name} takes the slower padded route, because {route.why_padded}.")
+        if getattr(source.config.get_text_config(), "output_router_logits", False):
+            rank_zero_warn(f"The config of {name} asks for a router loss, which litpost does not add.")
+        self.packed = not route.why_padded and not dropout  # A shared prefix would share its dropout.
         self._copy = WorkingCopy(source, dtype)
+        self._weights = list(source.parameters())
         self._is_stale = False
-        self.head = None if route.why_own_head else VocabularyHead.of(self._copy.model)
+        self.head = None if route.own_head else VocabularyHead.of(self._copy.model)
         if self.packed:
             use_custom_attention(self._copy.model)
         if activation_checkpointing:
             self._copy.checkpoint_layers()
+
+    def runs(self, source: PreTrainedModel) -> bool:
+        """False once the source has moved or its parameters have been replaced."""
+        return source.device == self.device and list(map(id, source.parameters())) == list(
+            map(id, self._weights)
+        )
 
     def weights_changed(self) -> None:
         """Call after anything changes the source's weights. The next use catches up."""
@@ -54,14 +64,17 @@ class LanguageModel:
 
     @contextmanager
     def running(self) -> Iterator[PreTrainedModel]:
-        """The working copy, up to date and clear of autocast, which would only add casts."""
+        """The working copy, up to date."""
         if self._is_stale:
             self._copy.refresh()
             self._is_stale = False
         model = self._copy.model
         if self.dropout:
             model.train(torch.is_grad_enabled())
-        with torch.autocast(self.device.type, enabled=False):
+        # Autocast would only add casts, except that some older models mix types and rely on it.
+        needs_autocast = not self.packed and self.dtype != torch.float32
+        half = self.dtype if needs_autocast else None
+        with torch.autocast(self.device.type, half, enabled=needs_autocast, cache_enabled=False):
             yield model
 
     def scores(self, pack: Pack, temperature: float = 1.0) -> TokenScores:

@@ -37,6 +37,11 @@ def load_model(source: ModelSource, role: str) -> PreTrainedModel:
         not source.config.is_encoder_decoder, f"The {role} is an encoder-decoder; it must be decoder-only."
     )
     require(not getattr(source, "is_quantized", False), f"The {role} is quantised, which is not supported.")
+    if source.config.get_text_config() is not source.config:
+        # Text never reaches a vision or audio tower, which would only cost optimizer state and decay.
+        used = {*source.get_decoder().parameters(), *source.get_output_embeddings().parameters()}
+        for weight in set(source.parameters()) - used:
+            weight.requires_grad_(False)
     return source.float()
 
 

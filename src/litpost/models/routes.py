@@ -9,27 +9,35 @@ from transformers import PreTrainedModel
 
 from litpost.data.sequences import Ids, as_ids
 from litpost.data.tree import PrefixTree
+from litpost.errors import require
 from litpost.models.attention import run_backbone, use_custom_attention
 from litpost.models.head import VocabularyHead
 from litpost.models.loading import vocabulary_size
 from litpost.models.tree_attention import TreeAttention
-from litpost.models.working_copy import WorkingCopy
+from litpost.models.working_copy import WorkingCopy, sharing_weights
 
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 
 
 @dataclass(frozen=True)
 class Route:
-    """Why a model cannot take each fast path. None means that it can."""
+    """Why a model must run as padded rows, if it must, and whether it must also compute its own logits."""
 
-    why_not_packed: str | None
-    why_own_head: str | None
+    why_padded: str | None
+    own_head: bool
 
 
 @torch.no_grad()
 def find_route(source: PreTrainedModel) -> Route:
     model = WorkingCopy(source, torch.float32).model
-    return Route(why_own_head=_why_own_head(model), why_not_packed=_why_not_packed(model))
+    why_own_head = _why_own_head(model)
+    why_padded = why_own_head or _why_not_packed(sharing_weights(model))
+    if why_padded:
+        require(
+            _ignores_padding(model),
+            f"{type(source).__name__} cannot be trained: its results for a row change with what follows it.",
+        )
+    return Route(why_padded, own_head=why_own_head is not None)
 
 
 def _probe_rows(model: PreTrainedModel) -> list[Ids]:
@@ -44,8 +52,18 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
     matrix = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
     product = (matrix.to(expected.device) @ matrix.to(expected.device)).cpu()
     is_exact = torch.allclose(product.double(), matrix.double() @ matrix.double(), atol=1e-4)
-    tolerance = 1e-4 if is_exact else 3e-2
+    # Attention scores in the thousands, which real models have, round to parts in 10,000 even in fp32.
+    tolerance = 1e-3 if is_exact else 3e-2
     return found.shape == expected.shape and bool((found - expected).norm() <= tolerance * expected.norm())
+
+
+def _ignores_padding(model: PreTrainedModel) -> bool:
+    ids = torch.tensor(np.stack(_probe_rows(model)), device=model.device).long()
+    mask = torch.ones_like(ids)
+    mask[0, 5:] = 0
+    padded = model(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True).logits
+    alone = model(input_ids=ids[:2, :5], use_cache=False, return_dict=True).logits
+    return _agree(padded[:2, :5], alone)
 
 
 def _why_own_head(model: PreTrainedModel) -> str | None:

@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from litpost.data.tree import PrefixTree
-from litpost.models.attention import LayerOptions, additive_mask, attention_weights
+from litpost.models.attention import (
+    LayerOptions,
+    additive_mask,
+    attention_scores,
+    attention_weights,
+    for_scores,
+)
 from litpost.models.flash_attention import FlashRuns, flash_attention_works
 
 # Queries in one tile. Small tiles waste less on masked pairs; large ones launch fewer kernels.
@@ -24,16 +30,15 @@ class TreeAttention:
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self.tree = tree
         self.device = device
-        self._tiles: dict[tuple[int | None, torch.dtype], list[_Tile]] = {}
+        self._tiles: dict[int | None, list[_Tile]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         if flash_attention_works(query, key, value, options):
             return self._runs.attend(query, key, value, options)
-        kind = (options.window, query.dtype)
-        if kind not in self._tiles:
-            self._tiles[kind] = _cut_tiles(self.tree, *kind, self.device)
+        if options.window not in self._tiles:
+            self._tiles[options.window] = _cut_tiles(self.tree, options.window, self.device)
         keep = torch.is_grad_enabled()
-        return _TiledAttention.apply(query, key, value, self._tiles[kind], options, keep)
+        return _TiledAttention.apply(query, key, value, self._tiles[options.window], options, keep)
 
     @cached_property
     def _runs(self) -> FlashRuns:
@@ -50,11 +55,14 @@ class _Tile:
         """[key heads, tokens, group, size] to [key heads, this tile's queries x group, size]."""
         return grouped[:, self.queries].flatten(1, 2)
 
-    def weights(self, scores: Tensor, options: LayerOptions) -> Tensor:
-        return attention_weights(scores.unflatten(1, (len(self.mask), -1)), self.mask, options).flatten(1, 2)
+    def weights(self, queries: Tensor, keys: Tensor, options: LayerOptions) -> tuple[Tensor, Tensor]:
+        """The softmax weights, and what `attention_weights` leaves of the scores."""
+        scores = attention_scores(for_scores(queries), for_scores(keys))
+        weights = attention_weights(scores.unflatten(1, (len(self.mask), -1)), self.mask, options, keys.dtype)
+        return weights.flatten(1, 2), scores
 
 
-def _cut_tiles(tree: PrefixTree, window: int | None, dtype: torch.dtype, device: torch.device) -> list[_Tile]:
+def _cut_tiles(tree: PrefixTree, window: int | None, device: torch.device) -> list[_Tile]:
     size = _TILE_ON_CPU if device.type == "cpu" else _TILE_ELSEWHERE
     ends, positions = (torch.from_numpy(array).to(device) for array in (tree.subtree_ends, tree.positions))
     tiles = []
@@ -69,7 +77,7 @@ def _cut_tiles(tree: PrefixTree, window: int | None, dtype: torch.dtype, device:
         allowed = (keys <= queries) & (queries < ends[keys])
         if window is not None:
             allowed &= positions[queries] - positions[keys] < window
-        tiles.append(_Tile(slice(start, stop), keys, additive_mask(allowed, dtype)[:, None]))
+        tiles.append(_Tile(slice(start, stop), keys, additive_mask(allowed)[:, None]))
     return tiles
 
 
@@ -99,7 +107,7 @@ class _TiledAttention(torch.autograd.Function):
         key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
         outputs, kept = [], []
         for tile in tiles:
-            weights = tile.weights(tile.rows(query) @ key.index_select(1, tile.keys).mT, options)
+            weights, _ = tile.weights(tile.rows(query), key.index_select(1, tile.keys), options)
             outputs.append(weights @ value.index_select(1, tile.keys))
             kept.append(
                 weights if keep and len(tile.keys) <= _MOST_KEYS_KEPT and not options.softcap else None
@@ -122,12 +130,11 @@ class _TiledAttention(torch.autograd.Function):
                 key.index_select(1, tile.keys),
             )
             if weights is None:
-                scores = queries @ keys.mT
-                weights = tile.weights(scores, options)
+                weights, tanh = tile.weights(queries, keys, options)
             weight_gradient = output_gradient @ value.index_select(1, tile.keys).mT
             score_gradient = torch._softmax_backward_data(weight_gradient, weights, -1, weights.dtype)
-            if options.softcap:  # `scores` now holds the tanh.
-                score_gradient *= 1 - scores.square()
+            if options.softcap:
+                score_gradient *= 1 - tanh.square()
             query_gradients.append(score_gradient @ keys)
             key_gradient.index_add_(1, tile.keys, (score_gradient.mT @ queries).float())
             value_gradient.index_add_(1, tile.keys, (weights.mT @ output_gradient).float())

@@ -55,7 +55,8 @@ class WorkingCopy:
 
 def sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
     """A copy of the modules and the config that holds the very same tensors."""
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+    loose = (each for module in model.modules() for each in vars(module).values() if isinstance(each, Tensor))
+    return copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers(), *loose)})
 
 
 def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:

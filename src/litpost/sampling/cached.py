@@ -11,7 +11,7 @@ from litpost.data.planning import Cutter
 from litpost.data.tree import PrefixTree
 from litpost.hardware import default_cache_bytes
 from litpost.models import LanguageModel
-from litpost.models.attention import LayerOptions, run_backbone
+from litpost.models.attention import LayerOptions, for_scores, run_backbone
 from litpost.models.tree_attention import TreeAttention
 from litpost.sampling.cache import Cache, pop_swapping
 from litpost.sampling.decode_attention import DecodeAttention
@@ -99,5 +99,5 @@ class _RecordingAttention(TreeAttention):
         self.recorded: list[Tensor] = []
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
-        self.recorded += [key, value]
+        self.recorded += [for_scores(key), value]
         return super().__call__(query, key, value, options)

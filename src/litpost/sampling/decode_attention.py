@@ -1,10 +1,18 @@
 """Attention for one new token in each row of the cache."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from litpost.models.attention import LayerOptions, additive_mask, attention_weights
+from litpost.models.attention import (
+    LayerOptions,
+    additive_mask,
+    attention_scores,
+    attention_weights,
+    for_scores,
+)
 from litpost.sampling.cache import Cache
 
 
@@ -26,24 +34,27 @@ class DecodeAttention:
         prompts = len(self.cache.prompts.lengths)
         new_places, by_prompt, by_row = self._layout(heads)
         (prompt_keys, keys), (prompt_values, values) = next(self.stored), next(self.stored)
-        for stored, new in ((keys, key), (values, value)):
+        for stored, new in ((keys, for_scores(key)), (values, value)):
             stored.flatten(0, 2).index_copy_(0, new_places, new.flatten(0, 1))
 
-        def times_prompts(left: Tensor, right: Tensor) -> Tensor:
-            """Regroups [rows x heads, group, n] by prompt for the product, and back."""
-            product = torch.bmm(
-                left.index_select(0, by_prompt).view(prompts * heads, -1, left.shape[2]), right
-            )
+        def with_prompts(
+            multiply: Callable[[Tensor, Tensor], Tensor], left: Tensor, stored: Tensor
+        ) -> Tensor:
+            """Regroups `left`, [rows x heads, group, n], by prompt for the product, and back."""
+            regrouped = left.index_select(0, by_prompt).view(prompts * heads, -1, left.shape[2])
+            product = multiply(regrouped, stored[:prompts].flatten(0, 1))
             return product.view(-1, left.shape[1], product.shape[2]).index_select(0, by_row)
 
         # The query heads that share a key head are that head's queries.
-        query = query.reshape(rows * heads, -1, query.shape[2])
-        prompt_scores = times_prompts(query, prompt_keys[:prompts].flatten(0, 1).mT)
-        scores = torch.cat([prompt_scores, torch.bmm(query, keys[:rows].flatten(0, 1).mT)], 2)
-        mask = self._mask(options.window, query.dtype)
-        weights = attention_weights(scores.view(rows, -1, scores.shape[2]), mask, options).view_as(scores)
-        prompt_weights, row_weights = weights.split([prompt_scores.shape[2], keys.shape[2]], 2)
-        output = times_prompts(prompt_weights, prompt_values[:prompts].flatten(0, 1))
+        query = for_scores(query).reshape(rows * heads, -1, query.shape[2])
+        prompt_scores = with_prompts(attention_scores, query, prompt_keys)
+        scores = torch.cat([prompt_scores, attention_scores(query, keys[:rows].flatten(0, 1))], 2)
+        mask = self._mask(options.window)
+        weights = attention_weights(scores.view(rows, -1, scores.shape[2]), mask, options, value.dtype)
+        prompt_weights, row_weights = weights.view_as(scores).split(
+            [prompt_scores.shape[2], keys.shape[2]], 2
+        )
+        output = with_prompts(torch.bmm, prompt_weights, prompt_values)
         output += torch.bmm(row_weights, values[:rows].flatten(0, 1))
         return output.view(rows, -1, output.shape[2])
 
@@ -65,7 +76,7 @@ class DecodeAttention:
             ]
         return self._layouts[heads]
 
-    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+    def _mask(self, window: int | None) -> Tensor:
         if window not in self._masks:
             in_prompt, in_row = np.arange(self.cache.prompts.width), np.arange(self.cache.rows.width)
             lengths, offsets = self.prompt_lengths[:, None], self.offsets[:, None]
@@ -73,5 +84,5 @@ class DecodeAttention:
                 [np.where(in_prompt < lengths, lengths + offsets - in_prompt, -1), offsets - in_row]
             )
             allowed = (behind >= 0) & (behind < (window or np.inf))
-            self._masks[window] = additive_mask(torch.from_numpy(allowed).to(self.device), dtype)[:, None]
+            self._masks[window] = additive_mask(torch.from_numpy(allowed).to(self.device))[:, None]
         return self._masks[window]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokenizerBase, StoppingCriteriaList
 
-from litpost.errors import require
+from litpost.hardware import default_cache_bytes
 from litpost.models import LanguageModel
 from litpost.sampling.drafts import Draft, extend
 from litpost.sampling.interface import Completion, Request, SamplingRules
@@ -27,23 +27,24 @@ class PaddedSampler:
     pack_tokens: int
     cache_bytes: int | None = None
 
-    def __post_init__(self) -> None:
-        require(
-            self.cache_bytes is None,
-            "sampler_cache_gb cannot apply on the padded route, where micro_batch_tokens limits sampling.",
-        )
-
     @torch.inference_mode()
     def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[Completion]:
         drafts = [Draft(request) for request in requests]
         by_length: dict[int, list[Draft]] = {}
         for draft in drafts:
             by_length.setdefault(len(draft.prompt), []).append(draft)
+        cache_tokens = (self.cache_bytes or default_cache_bytes(self.model.device)) // self._token_bytes()
         for length, group in by_length.items():
-            rows = max(self.pack_tokens // length, 1)
+            rows = max(min(self.pack_tokens // length, cache_tokens // (length + rules.max_new_tokens)), 1)
             for start in range(0, len(group), rows):
                 self._generate(group[start : start + rows], rules)
         return [draft.completion for draft in drafts]
+
+    def _token_bytes(self) -> int:
+        """An estimate from above: a key and a value as wide as the model, in every layer."""
+        with self.model.running() as model:
+            config = model.config.get_text_config()
+        return 2 * config.num_hidden_layers * config.hidden_size * self.model.dtype.itemsize
 
     def _generate(self, drafts: list[Draft], rules: SamplingRules) -> None:
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
