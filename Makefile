@@ -8,7 +8,7 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/one_word.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

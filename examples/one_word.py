@@ -1,14 +1,15 @@
-"""Teach SmolLM2-135M-Instruct to answer in one word, with GRPO. `make demo` runs this."""
+"""Teach SmolLM2-135M-Instruct to answer in one word, with RL. `make demo` runs this."""
 
 import argparse
 import itertools
 import random
 import time
+from functools import partial
 
 import lightning as L
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from litpost import GRPO, ChatData
+from litpost import GRPO, GSPO, PPO, ChatData
 from litpost.callbacks import StepProgress
 from litpost.graders import ExactMatch
 from litpost.hardware import default_precision
@@ -21,6 +22,13 @@ CITIES = (
     "Berlin Boston Cairo Chicago Dublin Lima Lisbon London Madrid Oslo Paris Prague Rome Sydney Tokyo Vienna"
 )
 JOBS = "baker chef dentist doctor farmer lawyer nurse painter pilot teacher"
+
+# The module, and the prompts in a step. Each samples 32 completions a step.
+ALGORITHMS = {
+    "GRPO": (partial(GRPO, group_size=8), 4),
+    "GSPO": (partial(GSPO, group_size=8, minibatch_size=16), 4),
+    "PPO": (partial(PPO, kl_beta=0, critic_warmup=0), 32),
+}
 
 
 def make_rows(count: int, seed: int) -> list[dict]:
@@ -39,6 +47,7 @@ def make_rows(count: int, seed: int) -> list[dict]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--actor", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--algorithm", choices=ALGORITHMS, default="GRPO")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", default="runs/demo")
@@ -48,11 +57,11 @@ def main() -> None:
     L.seed_everything(options.seed)
     rows = make_rows(1064, options.seed)
     held_out, examples = rows[:64], rows[:4]
-    data = ChatData(train=rows[64:], validation=held_out, batch_size=4)
-    module = GRPO(
+    algorithm, batch_size = ALGORITHMS[options.algorithm]
+    data = ChatData(train=rows[64:], validation=held_out, batch_size=batch_size)
+    module = algorithm(
         actor=options.actor,
         graders=[ExactMatch("answer", ignore_case=True, allow_full_stop=True)],
-        group_size=8,
         max_new_tokens=12,
         lr=2e-5,
         schedule=Linear(warmup=0),

@@ -1,12 +1,14 @@
 """Short fits on tiny models, and plain Transformers to compare them with."""
 
+import math
 from functools import partial
 
 import lightning as L
 import numpy as np
 import torch
 
-from litpost import GRPO, SFT, ChatData
+from litpost import DPO, GRPO, GSPO, KTO, PPO, SFT, ChatData, RewardModeling
+from litpost.algorithms import OnlineModule
 from litpost.data import Demonstration, Pack, TokenSequence
 from litpost.data.sequences import as_ids
 from litpost.objectives import Constant
@@ -29,25 +31,64 @@ def prompts(count=5):
     return [{"prompt": f"Task {index}" + "!" * index, "level": index} for index in range(count)]
 
 
+def pairs(count=7):
+    """Replies of very unequal length, of which the chosen ones say "yes"."""
+    return [
+        {
+            "prompt": f"Pick {index}",
+            "chosen": "yes " * (1 + index**3 % 11),
+            "rejected": "no" * (1 + index**2 % 7),
+        }
+        for index in range(count)
+    ]
+
+
+def labelled(count=7):
+    return [
+        {
+            "prompt": row["prompt"],
+            "completion": row["chosen" if index % 3 else "rejected"],
+            "label": index % 3 > 0,
+        }
+        for index, row in enumerate(pairs(count))
+    ]
+
+
+def rated(count=7):
+    """Pairs, pairs with margins, and single rows with a score."""
+    return [
+        [
+            row,
+            row | {"margin": index / 4},
+            {"prompt": row["prompt"], "completion": row["chosen"], "score": index / 3},
+        ][index % 3]
+        for index, row in enumerate(pairs(count))
+    ]
+
+
 def low_ids(completion_ids, **_):
     """A reward that varies between the samples of a random model."""
     return [float(np.mean(np.array(ids) < 130)) for ids in completion_ids]
 
 
-def sft(architecture="llama", **options):
-    return SFT(options.pop("actor", None) or tiny_model(architecture), tokenizer=tiny_tokenizer(), **options)
+def odd_levels_only(completion_ids, level, **_):
+    """Leaves the groups of every other row flat."""
+    return [score * (each % 2) for score, each in zip(low_ids(completion_ids), level, strict=True)]
 
 
-def grpo(architecture="llama", **options):
-    # Many stop ids, so that a random model's completions differ in length.
-    defaults = {
-        "graders": [low_ids],
-        "group_size": 4,
-        "max_new_tokens": 10,
-        "stop_ids": list(range(0, 256, 8)),
-    }
+def build(kind, architecture="llama", **options):
     actor = options.pop("actor", None) or tiny_model(architecture)
-    return GRPO(actor, tokenizer=tiny_tokenizer(), **defaults | options)
+    if issubclass(kind, OnlineModule):
+        # Many stop ids, so that a random model's completions differ in length.
+        options = {"graders": [low_ids], "max_new_tokens": 10, "stop_ids": list(range(0, 256, 8))} | options
+    if issubclass(kind, GRPO):
+        options = {"group_size": 4} | options
+    return kind(actor, **{"tokenizer": tiny_tokenizer()} | options)
+
+
+sft, dpo, kto, reward_modeling, ppo, grpo, gspo = (
+    partial(build, kind) for kind in (SFT, DPO, KTO, RewardModeling, PPO, GRPO, GSPO)
+)
 
 
 def flat(tensors):
@@ -61,8 +102,8 @@ class History(L.Callback):
         self.metrics, self.gradients, self.rollouts = [], [], []
 
     def on_fit_start(self, trainer, module):
-        if isinstance(module, GRPO):
-            rollout = partial(GRPO.rollout, module)
+        if isinstance(module, OnlineModule):
+            rollout = partial(OnlineModule.rollout, module)
             module.rollout = lambda *args: self.rollouts.append(rollout(*args)) or self.rollouts[-1]
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
@@ -91,7 +132,7 @@ def fit(module, data, steps=3, callbacks=(), ckpt_path=None, **options):
     trainer(max_steps=steps, callbacks=[history, *callbacks], **options).fit(
         module, data, ckpt_path=ckpt_path
     )
-    history.weights = flat(module.actor.parameters())
+    history.weights = flat(module.parameters())
     del history.log, history.log_dict  # Lightning binds these to the module, which need not be pickled.
     return history
 
@@ -112,7 +153,8 @@ def assert_runs_agree(first, second):
             {name: each[name] for name in each if "tokens/s" not in name and "second" not in name}
             for each in (found, expected)
         )
-        torch.testing.assert_close(found, expected, atol=2e-6, rtol=1e-5)
+        assert math.isfinite(found["train/loss"])  # Others are NaN in a step that has nothing to average.
+        torch.testing.assert_close(found, expected, atol=2e-6, rtol=1e-5, equal_nan=True)
 
 
 def pack_of(rows, device=CPU):
@@ -127,3 +169,15 @@ def plain_log_probs(model, sequence, temperature=1.0):
     ids = torch.tensor(sequence.ids, device=model.device).long()
     log_probs = (model(input_ids=ids[None]).logits[0, :-1].float() / temperature).log_softmax(-1)
     return log_probs.gather(1, ids[1:, None])[:, 0][torch.tensor(sequence.trained[1:])]
+
+
+def gradient_of(loss, *models):
+    weights = [weight for model in models for weight in model.parameters() if weight.requires_grad]
+    return flat(torch.autograd.grad(loss, weights, materialize_grads=True))
+
+
+def plain_reply(model, prompt, reply):
+    """The log-probabilities of a ChatML reply and its terminator, with no help from litpost."""
+    tokenizer = tiny_tokenizer()
+    start = tokenizer.encode(f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n")
+    return plain_log_probs(model, TokenSequence.of_completion(start, tokenizer.encode(reply + "<|im_end|>")))

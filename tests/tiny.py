@@ -82,6 +82,13 @@ def with_large_biases():
     return model
 
 
+def with_sharp_head():
+    """An adapter cannot sharpen a frozen head, and the usual one is too flat to be sure of anything."""
+    model = tiny_model()
+    model.lm_head.weight.data *= 3
+    return model
+
+
 def with_vision_tower():
     text = _SIZES | {"vocab_size": VOCABULARY + 4, "eos_token_id": TURN_END, "initializer_range": 0.15}
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

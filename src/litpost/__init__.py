@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from litpost.algorithms import GRPO, SFT
+    from litpost.algorithms import DPO, GRPO, GSPO, KTO, PPO, SFT, RewardModeling
     from litpost.data import ChatData
     from litpost.errors import UsageError
 
-__all__ = ["GRPO", "SFT", "ChatData", "UsageError"]
+__all__ = ["DPO", "GRPO", "GSPO", "KTO", "PPO", "SFT", "ChatData", "RewardModeling", "UsageError"]
 
 # Resolved on first use, so that `litpost --help` does not wait for torch.
-_HOMES = {"GRPO": "algorithms", "SFT": "algorithms", "ChatData": "data", "UsageError": "errors"}
+_HOMES = dict.fromkeys(__all__, "algorithms") | {"ChatData": "data", "UsageError": "errors"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """The errors that a user can fix."""
 
+import math
 from collections.abc import Collection
 from numbers import Integral
 
@@ -26,3 +27,13 @@ def require_count(name: str, value: int) -> None:
         isinstance(value, Integral) and value >= 1,
         f"{name} must be a whole number of at least 1; got {value}.",
     )
+
+
+def require_between(low: float, high: float, **settings: float | None) -> None:
+    """Each setting that is given must be finite and within the bounds."""
+    bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+    for name, value in settings.items():
+        require(
+            value is None or (low <= value <= high and math.isfinite(value)),
+            f"{name} must be a number {bounds}; got {value}.",
+        )

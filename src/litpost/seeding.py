@@ -1,9 +1,12 @@
 """Randomness as a function of the run's seed, so that no generator state is ever saved or shared."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 import numpy as np
+import torch
 
 Seed = tuple[int, ...]
 
@@ -16,6 +19,8 @@ class Purpose(IntEnum):
     ROLLOUT = 2
     VALIDATION = 3
     GENERATION = 4
+    RESAMPLING = 5
+    NEW_WEIGHTS = 6
 
 
 def derive_seed(purpose: Purpose, *keys: int) -> Seed:
@@ -26,3 +31,11 @@ def derive_seed(purpose: Purpose, *keys: int) -> Seed:
 def generator(seed: Seed) -> np.random.Generator:
     # As a spawn key, (1, 2) and (1, 2, 0) differ; as entropy they would not.
     return np.random.default_rng(np.random.SeedSequence(seed[0], spawn_key=seed[1:]))
+
+
+@contextmanager
+def seeded_torch(seed: Seed) -> Iterator[None]:
+    """For libraries that draw from torch's global generator, which is left as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(generator(seed).integers(2**63)))
+        yield

@@ -7,7 +7,26 @@ from pathlib import Path
 import torch
 
 from litpost import SFT, ChatData
-from tests.support import PLAIN_SGD, fit, grpo, low_ids, prompts, sft, trainer, uneven_chats
+from litpost.objectives import ORPO, LeaveOneOut, Overlong, SequenceSurrogate
+from tests.support import (
+    PLAIN_SGD,
+    dpo,
+    fit,
+    grpo,
+    gspo,
+    kto,
+    labelled,
+    low_ids,
+    odd_levels_only,
+    pairs,
+    ppo,
+    prompts,
+    rated,
+    reward_modeling,
+    sft,
+    trainer,
+    uneven_chats,
+)
 from tests.tiny import tiny_model, tiny_tokenizer
 
 
@@ -36,7 +55,11 @@ def validate(module, rows, **ranks):
 
 
 def training(build, rows, batch_size, **options):
-    return lambda **ranks: fit(build(**options, **PLAIN_SGD), ChatData(rows, batch_size=batch_size), **ranks)
+    def run(budget=None, **ranks):
+        module = build(**{"micro_batch_tokens": budget} | PLAIN_SGD | options)
+        return fit(module, ChatData(rows, batch_size=batch_size), **ranks)
+
+    return run
 
 
 def by_row(**options):
@@ -62,7 +85,46 @@ TRAINING = {
     "grpo-idle-rank": training(grpo, prompts(3), 3, graders=[one_outlier], group_size=6, minibatch_size=2),
     "grpo-different-keys": training(grpo, prompts(4), 4, graders=[low_ids, logs_by_level]),
 }
+FAMILY = {
+    "dpo": training(dpo, pairs(7), 5, sft_weight=0.1),
+    "dpo-idle-rank": training(dpo, pairs(3), 1),
+    "dpo-cached": training(dpo, pairs(7), 5, reference_cache="cache"),
+    "dpo-lora": training(dpo, pairs(7), 5, lora={"r": 2}),
+    "orpo": training(dpo, pairs(7), 5, preference_loss=ORPO()),
+    "kto": training(kto, labelled(6), 5, reference=tiny_model(seed=1)),
+    "reward": training(reward_modeling, rated(7), 5, centering=0.1),
+    "reward-lora": training(reward_modeling, rated(7), 3, lora={"r": 2}),
+    "ppo": training(ppo, prompts(7), 5, minibatch_size=3, passes=2, entropy_bonus=0.1, critic_warmup=1),
+    "ppo-idle-rank": training(ppo, prompts(3), 1, whiten_advantages=False, critic_warmup=0),
+    "ppo-shared": training(
+        ppo, prompts(7), 5, shared_critic=True, kl_beta=0, minibatch_size=3, critic_warmup=1
+    ),
+    "ppo-lora": training(ppo, prompts(7), 5, lora={"r": 2}, critic_warmup=1),
+    "gspo": training(gspo, prompts(5), 3, minibatch_size=5),
+    "rloo": training(
+        grpo,
+        prompts(5),
+        3,
+        advantages=LeaveOneOut(),
+        policy_loss=SequenceSurrogate(0.2, length_normalised=False),
+        kl_beta=0.05,
+        kl_in_reward=True,
+    ),
+    "dapo": training(
+        grpo,
+        prompts(9),
+        3,
+        graders=[odd_levels_only],
+        resampling_rounds=2,
+        overlong=Overlong(ramp=4, train_truncated=False),
+    ),
+}
+TRAINING |= FAMILY
 VALIDATION = {
+    "dpo-7": lambda **ranks: validate(dpo(reference=tiny_model(seed=1), sft_weight=0.5), pairs(7), **ranks),
+    "dpo-1": lambda **ranks: validate(dpo(reference=tiny_model(seed=1), sft_weight=0.5), pairs(1), **ranks),
+    "kto-7": lambda **ranks: validate(kto(reference=tiny_model(seed=1)), labelled(7), **ranks),
+    "reward-7": lambda **ranks: validate(reward_modeling(), rated(7), **ranks),
     "sft-7": lambda **ranks: validate(by_row(), uneven_chats(7), **ranks),
     "sft-1": lambda **ranks: validate(by_row(), uneven_chats(1), **ranks),
     "grpo-7": lambda **ranks: validate(grpo(graders=[low_ids, logs_by_level]), prompts(7), **ranks),

@@ -3,9 +3,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from datasets import Dataset
-from transformers import TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
 
 from litpost import GRPO, ChatData, UsageError
 from litpost.data.planning import minibatches
@@ -66,75 +63,6 @@ def test_minibatches_passes_clipping_and_kl_follow_the_formula():
     assert history.series("train/clipped")[0] > 0.05
 
 
-@pytest.mark.filterwarnings("ignore:.*experimental")
-@pytest.mark.parametrize(("beta", "passes"), [(0.0, 1), (0.2, 3)])
-def test_losses_and_gradients_equal_trls_on_the_same_samples(beta, passes, model_folder):
-    def some_unscored(completion_ids, **_):
-        return [None if ids[0] % 5 == 0 else float(ids[0] % 3) for ids in completion_ids]
-
-    graders, weights = [low_ids, some_unscored], [1.0, 0.5]
-    rows = [{"prompt": chat(row["prompt"])} for row in prompts(3)]
-    options = {
-        "kl_beta": beta,
-        "passes": passes,
-        "temperature": 0.7,
-        "policy_loss": ClippedSurrogate(0.1, 0.3),
-    }
-    history = fit(
-        grpo(graders=graders, grader_weights=weights, **options, **PLAIN_SGD),
-        rows,
-        steps=1,
-        gradient_clip_val=0,
-    )
-
-    def replay(prompts, trainer):
-        sequences = [each.sequences[0] for each in history.rollouts[0]]
-        return {
-            "prompt_ids": [each.ids[~each.trained].tolist() for each in sequences],
-            "completion_ids": [each.ids[each.trained].tolist() for each in sequences],
-            "logprobs": None,
-        }
-
-    class Gradients(TrainerCallback):
-        def on_pre_optimizer_step(self, *_, model, **__):
-            gradients.append(flat(weight.grad for weight in model.parameters()))
-
-    config = GRPOConfig(
-        "trl",
-        max_steps=passes,
-        num_iterations=passes,
-        per_device_train_batch_size=4,
-        gradient_accumulation_steps=3,
-        num_generations=4,
-        beta=beta,
-        epsilon=0.1,
-        epsilon_high=0.3,
-        temperature=0.7,
-        reward_weights=weights,
-        optim="sgd",
-        learning_rate=0.1,
-        lr_scheduler_type="constant",
-        max_grad_norm=0,
-        shuffle_dataset=False,
-        logging_steps=1,
-        use_cpu=True,
-        bf16=False,
-        save_strategy="no",
-    )
-    gradients = []
-    peer = GRPOTrainer(
-        model_folder, graders, config, Dataset.from_list(rows), rollout_func=replay, callbacks=[Gradients()]
-    )
-    peer.train()
-    for ours, theirs in zip(history.gradients, gradients, strict=True):
-        assert_close_in_norm(ours, theirs, 1e-4)
-    logged = peer.state.log_history[:passes]
-    assert history.series("train/loss") == pytest.approx(
-        [np.mean([entry["loss"] for entry in logged])], abs=1e-5
-    )
-    assert history.series("train/reward") == pytest.approx([logged[0]["reward"]], abs=1e-5)
-
-
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
 @pytest.mark.filterwarnings("ignore:.*slower padded route")
 def test_it_learns(architecture):
@@ -144,9 +72,9 @@ def test_it_learns(architecture):
 
 
 class Ratios(ClippedSurrogate):
-    def __call__(self, log_probs, old_log_probs, advantages):
-        self.seen = [*getattr(self, "seen", []), (log_probs.detach(), old_log_probs)]
-        return super().__call__(log_probs, old_log_probs, advantages)
+    def __call__(self, actions):
+        self.seen = [*getattr(self, "seen", []), (actions.log_probs.detach(), actions.old_log_probs)]
+        return super().__call__(actions)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.algorithms.rank_scenarios import OTHERS, TRAINING, VALIDATION
+from tests.algorithms.rank_scenarios import FAMILY, OTHERS, TRAINING, VALIDATION
 from tests.support import assert_close_in_norm, assert_runs_agree
 
 
@@ -27,6 +27,11 @@ def test_two_ranks_train_as_one_does(name, ranks):
     assert len(alone.metrics) == 3 and any(gradient.any() for gradient in alone.gradients)
     for results in ranks:
         assert_runs_agree(results[name], alone)
+
+
+@pytest.mark.parametrize("name", FAMILY)
+def test_the_micro_batch_budget_changes_nothing(name):
+    assert_runs_agree(FAMILY[name](budget=1), FAMILY[name](budget=10_000))
 
 
 @pytest.mark.parametrize("name", VALIDATION)

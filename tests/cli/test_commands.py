@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
@@ -171,20 +172,51 @@ def test_two_ranks_train_and_export_once(config):
     assert len(scalars("out/version_0")["val/reward"]) == 1
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
-def test_shipped_configs_run(path, litpost, config, model_folder):
+CHAIN = ["sft", "reward", "ppo"]
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in ROOT.glob("configs/*.yaml")} - {*CHAIN}))
+def test_shipped_configs_run(name, litpost, config, model_folder):
+    path = ROOT / f"configs/{name}.yaml"
     settings = yaml.safe_load(path.read_text())
     shipped = ROOT / settings["data"]["train"]
-    rows = shipped if shipped.exists() else "rows.jsonl"
-    litpost(
-        "fit",
-        "--config",
-        path,
-        f"--model.actor={model_folder}",
-        f"--data.train={rows}",
-        "--trainer.max_steps=1",
+    data = (
+        [f"--data.train={shipped}"]
+        if shipped.exists()
+        else ["--data.train=rows.jsonl", "--model.max_new_tokens=50"]
     )
-    assert len(scalars(Path(settings["trainer"]["default_root_dir"], "version_0"))["train/loss"]) == 1
+    litpost("fit", "--config", path, f"--model.actor={model_folder}", "--trainer.max_steps=1", *data)
+    folder = Path(settings["trainer"]["default_root_dir"], "version_0")
+    assert len(scalars(folder)["train/loss"]) == 1
+    assert (folder / "adapter/adapter_config.json").exists() == ("lora" in name)
+
+
+def test_each_stage_of_the_shipped_chain_starts_from_the_last_ones_export(litpost, model_folder):
+    Path("examples").symlink_to(ROOT / "examples")
+    litpost("fit", "--config", ROOT / "configs/sft.yaml", f"--model.actor={model_folder}", "--model.lr=1e-2")
+    litpost("fit", "--config", ROOT / "configs/reward.yaml")
+    litpost("fit", "--config", ROOT / "configs/ppo.yaml", "--trainer.max_steps=4")
+    tuned, scorer, final = (
+        load_file(f"runs/{name}/version_0/export/model.safetensors")["model.embed_tokens.weight"]
+        for name in CHAIN
+    )
+    critic = torch.load("runs/ppo/version_0/checkpoints/final.ckpt")["state_dict"][
+        "critic.embed_tokens.weight"
+    ]
+    assert (tuned - tiny_model().model.embed_tokens.weight).abs().max() > 5e-3
+    assert 0 < (final - tuned).abs().max() < 5e-5 and 0 < (critic - scorer).abs().max() < 5e-5
+    assert 1e-4 < (scorer - tuned).abs().max() < 1e-3
+    assert len(scalars("runs/ppo/version_0")["train/reward/RewardModel"]) == 4
+
+
+@pytest.mark.parametrize(("option", "rank"), [("true", 16), ("{r: 2}", 2)])
+def test_an_adapter_is_trained_and_continued(option, rank, litpost, sft_arguments):
+    litpost("fit", *sft_arguments, f"--model.lora={option}")
+    litpost("fit", *sft_arguments, "--model.lora=runs/version_0/adapter")
+    litpost("fit", *sft_arguments, "--model.actor=runs/version_1/adapter")
+    first, second, third = (scalars(f"runs/version_{number}")["train/loss"][0] for number in range(3))
+    assert first > second > third
+    assert json.loads(Path("runs/version_2/adapter/adapter_config.json").read_text())["r"] == rank
 
 
 @pytest.mark.parametrize(

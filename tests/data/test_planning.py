@@ -39,7 +39,8 @@ def test_every_item_is_in_one_pack_and_packs_keep_to_the_budget(batch, budget, r
         assert len(pack.items) == 1 or (len(pack.tree) if share else padded) <= budget
     sequences = sum(len(item.sequences) for item in batch)
     for update in updates:
-        assert update.counts == {Unit.TOKENS: sequences, Unit.SEQUENCES: sequences, Unit.ITEMS: len(batch)}
+        counts = [update.count(unit) for unit in (Unit.TOKENS, Unit.SEQUENCES, Unit.ITEMS)]
+        assert counts == [sequences, sequences, len(batch)]
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=30), st.integers(2, 6))

@@ -1,8 +1,12 @@
 """One short LightningModule for each algorithm, on a base that owns the step."""
 
 from litpost.algorithms.base import PostTrainingModule
-from litpost.algorithms.grpo import GRPO
+from litpost.algorithms.dpo import DPO
+from litpost.algorithms.grpo import GRPO, GSPO
+from litpost.algorithms.kto import KTO
 from litpost.algorithms.online import OnlineModule
+from litpost.algorithms.ppo import PPO
+from litpost.algorithms.reward_modeling import RewardModeling
 from litpost.algorithms.sft import SFT
 
-__all__ = ["GRPO", "SFT", "OnlineModule", "PostTrainingModule"]
+__all__ = ["DPO", "GRPO", "GSPO", "KTO", "PPO", "SFT", "OnlineModule", "PostTrainingModule", "RewardModeling"]

@@ -13,11 +13,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from litpost.algorithms.actor import ActorModule
-from litpost.algorithms.metrics import Means
-from litpost.algorithms.optimization import OptimizerFactory, build_optimizer, clip_gradients, reaching_all
+from litpost.algorithms.metrics import Means, Values
+from litpost.algorithms.optimization import (
+    OptimizerFactory,
+    WeightGroup,
+    build_optimizer,
+    build_scheduler,
+    clip_gradients,
+    owners,
+    reaching_all,
+    unscale_gradients,
+)
 from litpost.algorithms.trainer_settings import total_steps
 from litpost.data import Batch, ChatFormat, Pack, Row, Update
-from litpost.errors import require
+from litpost.errors import require, require_between
 from litpost.models.loading import ModelSource
 from litpost.objectives import Cosine, Schedule, Term, Unit
 
@@ -44,8 +53,7 @@ class PostTrainingModule(ActorModule, ABC):
         skip_nonfinite_gradients: bool = False,
         **kwargs: Any,
     ) -> None:
-        require(0 <= lr < math.inf, f"lr must be a number of at least 0; got {lr}.")
-        require(weight_decay >= 0, f"weight_decay must not be negative; got {weight_decay}.")
+        require_between(0, math.inf, lr=lr, weight_decay=weight_decay)
         require(
             not (optimizer and weight_decay), "weight_decay cannot apply to your optimizer: set it there."
         )
@@ -57,7 +65,10 @@ class PostTrainingModule(ActorModule, ABC):
         self.skip_nonfinite_gradients = skip_nonfinite_gradients
         self.step_tokens = 0
         self._means = {"train": Means(), "val": Means()}
+        self.groups: list[WeightGroup] = []
         self._updates: list[Update] = []
+        self._validated: list[Any] = []
+        self._validation_totals: dict[Unit, float] = {}
 
     # What an algorithm provides.
 
@@ -69,21 +80,29 @@ class PostTrainingModule(ActorModule, ABC):
     def loss(self, pack: Pack) -> Sequence[Term]:
         """The loss terms of one pack, as sums."""
 
+    def items(self, batch: Batch) -> Sequence[Any]:
+        """What `loss` sees as a pack's items. By default, the rows as they were encoded."""
+        return batch.examples
+
     def plan(self, batch: Batch) -> list[Update]:
-        """The optimizer updates of one step, as many on every rank. Sets `step_tokens` for the throughput."""
-        self.step_tokens = sum(len(each.ids) for example in batch.examples for each in example.sequences)
-        return [self.planner.update(batch.examples)]
+        """The optimizer updates of one step, as many on every rank. Adds its tokens to `step_tokens`."""
+        items = self.items(batch)
+        self.step_tokens += sum(len(each.ids) for item in items for each in item.sequences)
+        return [self.planner.update(items)]
 
     def evaluate(self, batch: Batch) -> None:
         """Record the metrics of one validation batch. By default, whatever `loss` records, and the loss."""
-        update = self.planner.update(batch.examples)
-        for unit, count in update.counts.items():
-            self._validation_counts[unit] += count
-        for pack in update.packs:
+        items, totals = self.items(batch), self._validation_totals
+        self._validated += items
+        for pack in self.planner.packs(items):
             for term in self.loss(pack):
-                self._validation_totals[term.unit] += float(term.total)
+                totals[term.unit] = totals.get(term.unit, 0.0) + float(term.total)
 
-    def record(self, name: str, values: Tensor | float | list[float]) -> None:
+    def weight_groups(self) -> list[WeightGroup]:
+        """The weights to train, the actor's first. In a fit, the result is `self.groups`."""
+        return [WeightGroup("", [self], self.lr, self.schedule)]
+
+    def record(self, name: str, values: Values) -> None:
         """Add to the mean that is logged as `train/name` or `val/name`, over all packs and ranks."""
         self._means["train" if self.trainer.training else "val"].add(name, values)
 
@@ -91,18 +110,21 @@ class PostTrainingModule(ActorModule, ABC):
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         self._step_started = time.perf_counter()
+        self.step_tokens = 0
         self.zero_grad()
-        self.policy.weights_changed()
+        self.runners.weights_changed()
         with torch.no_grad():
             self._updates = self.plan(batch)
 
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
     ) -> None:
-        self.record("lr", float(optimizer.param_groups[0]["lr"]))
+        parts = zip(owners(optimizer, self.groups), optimizer.param_groups, strict=True)
+        for group, part in dict(reversed(list(parts))).items():
+            self.record(f"{group.prefix}lr", float(part["lr"]))
         while self._updates:
             optimizer.step(closure=optimizer_closure)  # Calls `training_step`, then the last backward.
-            self.policy.weights_changed()
+            self.runners.weights_changed()
             del self._updates[0]
         metrics = self._means["train"].collect(self.ranks)
         metrics["tokens_per_second"] = self.step_tokens / (time.perf_counter() - self._step_started)
@@ -127,7 +149,7 @@ class PostTrainingModule(ActorModule, ABC):
 
     def _normalised_loss(self, pack: Pack, update: Update) -> Tensor:
         """The one place where losses are divided. DDP averages over ranks, so that is undone here."""
-        terms = [term.total * (self.ranks.count / update.counts[term.unit]) for term in self.loss(pack)]
+        terms = [term.total * (self.ranks.count / update.count(term.unit)) for term in self.loss(pack)]
         return torch.stack(terms).sum()
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -138,11 +160,16 @@ class PostTrainingModule(ActorModule, ABC):
         """Lightning calls this after `training_step`, when it would erase the earlier packs' gradients."""
 
     def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        norm = clip_gradients(self.trainer, optimizer)
-        is_finite = math.isfinite(norm)
-        if is_finite:
-            self.record("grad_norm", norm)
-        if getattr(self.trainer.precision_plugin, "scaler", None) is not None:
+        has_scaler, is_finite = unscale_gradients(self.trainer, optimizer), True
+        for group in self.groups:
+            if self.is_waiting(group):  # With no gradient, the optimizer's state does not move either.
+                for weight in group.weights:
+                    weight.grad = None
+            if math.isfinite(norm := clip_gradients(self.trainer, group)):
+                self.record(f"{group.prefix}grad_norm", norm)
+            else:
+                is_finite = False
+        if has_scaler:
             self.record("skipped_updates", float(not is_finite))  # The scaler skips them itself.
         elif self.skip_nonfinite_gradients:
             self.record("skipped_updates", float(not is_finite))
@@ -157,20 +184,27 @@ class PostTrainingModule(ActorModule, ABC):
             )
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer = build_optimizer(
-            self._trainable_weights(), self.lr, self.weight_decay, self.optimizer_factory
-        )
-        steps = total_steps(self.trainer)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.schedule(step, steps))
+        self.groups = self.weight_groups()
+        optimizer = build_optimizer(self.groups, self.weight_decay, self.optimizer_factory)
+        scheduler = build_scheduler(optimizer, self.groups, total_steps(self.trainer))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def is_waiting(self, group: WeightGroup) -> bool:
+        return bool(group.delay) and self.global_step < group.first_step(total_steps(self.trainer))
 
     def _trainable_weights(self) -> list[torch.nn.Parameter]:
         return [weight for weight in self.parameters() if weight.requires_grad]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._trainer is not None and self.trainer.state.fn == "fit" and checkpoint.get("lr_schedulers"):
-            saved = checkpoint["lr_schedulers"][0]["base_lrs"][0]
-            require(saved == self.lr, f"lr={self.lr} cannot apply: the checkpoint continues with lr={saved}.")
+            saved = checkpoint["lr_schedulers"][0]["base_lrs"]
+            groups = self.weight_groups()
+            for group, lr in zip(groups, (saved[0], saved[-1]), strict=False):
+                name = f"{group.prefix}lr"
+                require(
+                    lr == group.lr,
+                    f"{name}={group.lr} cannot apply: the checkpoint continues with {name}={lr}.",
+                )
 
     def on_fit_start(self) -> None:
         self._means["train"] = Means()
@@ -183,18 +217,20 @@ class PostTrainingModule(ActorModule, ABC):
     # Validation. Every rank sees every batch and computes its share, so each row counts once.
 
     def on_validation_epoch_start(self) -> None:
-        self.policy.weights_changed()
+        self.runners.weights_changed()
         self._means["val"] = Means()
-        self._validation_totals = dict.fromkeys(Unit, 0.0)
-        self._validation_counts = dict.fromkeys(Unit, 0)
+        self._validated, self._validation_totals = [], {}
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self.evaluate(batch)
 
     def on_validation_epoch_end(self) -> None:
-        if counted := {unit: count for unit, count in self._validation_counts.items() if count}:
-            share = sum(self._validation_totals[unit] / count for unit, count in counted.items())
+        if self._validated:
+            share = sum(
+                total / unit.total(self._validated) for unit, total in self._validation_totals.items()
+            )
             self.record("loss", share * self.ranks.count)
+        self._validated, self._validation_totals = [], {}
         metrics = self._means["val"].collect(self.ranks)
         for name, value in metrics.items():
             self.log(f"val/{name}", value, prog_bar=name in ("loss", "reward"), batch_size=1, sync_dist=True)

@@ -1,57 +1,34 @@
-"""Group relative policy optimisation (arXiv:2402.03300)."""
+"""Group relative policy optimisation (arXiv:2402.03300), and its variants."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from litpost.algorithms.online import OnlineModule
-from litpost.data import Batch, Pack, Prompt, TokenSequence, Update
-from litpost.data.planning import minibatches
+from litpost.algorithms.policy_gradient import Experience, PolicyGradientModule, joined
+from litpost.data import Batch, Pack, Prompt, Update
 from litpost.errors import require, require_count
 from litpost.graders import Grader
 from litpost.graders.interface import GraderFunction
-from litpost.models import LanguageModel
 from litpost.models.loading import ModelSource
-from litpost.objectives import (
-    Advantages,
-    ClippedSurrogate,
-    GroupRelative,
-    PolicyLoss,
-    Term,
-    Unit,
-    kl_estimate,
-)
+from litpost.objectives import Advantages, GroupRelative, SequenceSurrogate, Term, kl_estimate
 from litpost.objectives.advantages import flat_groups
-from litpost.seeding import Purpose, derive_seed
+from litpost.rollout import Trajectory
+
+Group = list[Trajectory]
 
 
-@dataclass(eq=False)
-class Experience:
-    """A trajectory as the loss needs it."""
-
-    index: int
-    sequences: Sequence[TokenSequence]
-    advantage: float
-
-
-class GRPO(OnlineModule):
+class GRPO(PolicyGradientModule):
     """Samples a group of replies to each prompt and moves towards those that beat their group.
-
-    The loss is the mean over a minibatch's sampled tokens of `policy_loss + kl_beta * KL`.
 
     Args:
         actor: The model to train: a Hub name, a folder, or a loaded Transformers model.
         graders: Functions with the signature of TRL's reward functions, or `Grader` objects.
         group_size: Completions for each prompt.
-        kl_beta: The weight of the KL penalty. At 0 there is no reference model.
-        reference: The model that the KL is measured from. Defaults to the starting actor.
-        minibatch_size: Completions in one optimizer update. Defaults to all of a step's.
-        passes: How many times each completion is trained on.
-        policy_loss: Defaults to `ClippedSurrogate`, with a clip range of 0.2.
         advantages: Defaults to `GroupRelative`.
+        kl_in_reward: Take the KL penalty from each completion's reward, as RLOO does, and not in the loss.
+        resampling_rounds: The most extra batches to sample in a step, to replace groups whose rewards tie.
     """
 
     def __init__(
@@ -59,88 +36,103 @@ class GRPO(OnlineModule):
         actor: ModelSource,
         graders: list[Grader | GraderFunction],
         group_size: int = 8,
-        kl_beta: float = 0.0,
-        reference: ModelSource | None = None,
-        minibatch_size: int | None = None,
-        passes: int = 1,
-        policy_loss: PolicyLoss | None = None,
         advantages: Advantages | None = None,
+        kl_in_reward: bool = False,
+        resampling_rounds: int = 0,
         **kwargs: Any,
     ) -> None:
         require(group_size >= 2, f"group_size must be at least 2 to compare completions; got {group_size}.")
-        require(kl_beta >= 0, f"kl_beta must not be negative; got {kl_beta}.")
-        require(reference is None or kl_beta > 0, "reference cannot apply while kl_beta is 0.")
         require_count("group_size", group_size)
-        require_count("passes", passes)
-        if minibatch_size is not None:
-            require_count("minibatch_size", minibatch_size)
+        if resampling_rounds:
+            require_count("resampling_rounds", resampling_rounds)
         super().__init__(actor, graders, **kwargs)
+        require(self.kl_beta or not kl_in_reward, "kl_in_reward cannot apply while kl_beta is 0.")
         self.group_size = group_size
-        self.kl_beta = kl_beta
-        self.minibatch_size = minibatch_size
-        self.passes = passes
-        self.policy_loss = policy_loss or ClippedSurrogate()
         self.advantages = advantages or GroupRelative()
-        if kl_beta:
-            self.keep_reference(reference)
-        self._old_log_probs: dict[int, Tensor] = {}
-        self._reference_log_probs: dict[int, Tensor] = {}
+        self.kl_in_reward = kl_in_reward
+        self.resampling_rounds = resampling_rounds
 
     def plan(self, batch: Batch[Prompt]) -> list[Update[Experience]]:
-        trajectories = self.rollout(batch, self.group_size)
-        rewards = torch.tensor([each.reward for each in trajectories], dtype=torch.float64).view(
-            -1, self.group_size
+        experiences = self.experiences([each for group in self._groups(batch) for each in group])
+        self._compare(experiences)
+        passes = self.plan_passes(
+            experiences,
+            batch.index,
+            lambda each: self.kl_beta > 0 or bool(each.per_token["advantages"].any()),
         )
-        self.record("flat_groups", flat_groups(rewards))
-        advantages = self.advantages(rewards).flatten().tolist()
-        experiences = [
-            Experience(index, each.sequences, advantages[index]) for index, each in enumerate(trajectories)
-        ]
-
-        planner = self.planner
-        passes = [
-            [
-                planner.update(minibatch, needed=lambda each: each.advantage != 0 or self.kl_beta > 0)
-                for minibatch in minibatches(
-                    experiences, self.minibatch_size, derive_seed(Purpose.MINIBATCHES, batch.index, number)
-                )
-            ]
-            for number in range(self.passes)
-        ]
-        # In a single pass, the first update runs on the policy that sampled, so it is its own old policy.
-        self._old_log_probs = self._measure(self.policy, passes[0] if self.passes > 1 else passes[0][1:])
-        self._reference_log_probs = self._measure(self.reference_policy, passes[0]) if self.kl_beta else {}
+        self.measure(passes[0], self._read)
+        if self.kl_in_reward:
+            for each in experiences:
+                each.reward -= float(self.kl_penalties(each).sum())
+            self._compare(experiences)
         return [update for updates in passes for update in updates]
 
     def loss(self, pack: Pack[Experience]) -> list[Term]:
-        log_probs = self.policy.log_probs(pack, self.rules.temperature)
-        is_on_policy = pack.items[0].index not in self._old_log_probs
-        old_log_probs = log_probs.detach() if is_on_policy else _lookup(self._old_log_probs, pack)
-        advantages = pack.spread([item.advantage for item in pack.items])
-        losses, clipped = self.policy_loss(log_probs, old_log_probs, advantages)
-        self.record("clipped", clipped)
+        actions = self.actions(pack, self.policy.log_probs(pack, self.rules.temperature))
+        if self.kl_in_reward or not self.kl_beta:
+            return [self.policy_term(actions)]
+        kl = kl_estimate(actions.log_probs, actions.old_log_probs, joined(pack, "reference_log_probs"))
+        self.record("kl", kl)
+        return [self.policy_term(actions, self.kl_beta * kl)]
+
+    def _groups(self, batch: Batch[Prompt]) -> list[Group]:
+        """One for each row. Flat ones give way, in order, to groups from other rows that are not."""
+        groups, flat = self._sample(batch, 0)
+        rounds = 0
+        while flat and rounds < self.resampling_rounds:
+            rounds += 1
+            spare, also_flat = self._sample(batch.redrawn(rounds), rounds)
+            for group in (group for row, group in enumerate(spare) if row not in also_flat):
+                if flat:
+                    groups[flat.pop(0)] = group
+        if self.resampling_rounds:
+            self.record("resampling_rounds", rounds)
+            self.record("flat_groups_kept", len(flat) / len(groups))
+        return groups
+
+    def _sample(self, batch: Batch[Prompt], round_: int) -> tuple[list[Group], list[int]]:
+        """Each row's group, and the rows whose group is flat."""
+        trajectories, size = self.rollout(batch, self.group_size, round_), self.group_size
+        is_flat = flat_groups(self._by_group([each.reward for each in trajectories]))
+        self.record("flat_groups", is_flat)
+        groups = [trajectories[start : start + size] for start in range(0, len(trajectories), size)]
+        return groups, is_flat.nonzero()[:, 0].tolist()
+
+    def _compare(self, experiences: list[Experience]) -> None:
+        advantages = self.advantages(self._by_group([each.reward for each in experiences]))
+        for each, advantage in zip(experiences, advantages.flatten().tolist(), strict=True):
+            each.per_token["advantages"] = np.full(each.length, advantage, dtype=np.float32)
+
+    def _by_group(self, rewards: list[float]) -> Tensor:
+        return torch.tensor(rewards, dtype=torch.float64).view(-1, self.group_size)
+
+    def _read(self, pack: Pack[Experience], is_off_policy: bool) -> dict[str, Tensor]:
+        read = {}
+        if is_off_policy or self.kl_in_reward:
+            read["old_log_probs"] = self.policy.log_probs(pack, self.rules.temperature)
         if self.kl_beta:
-            kl = kl_estimate(log_probs, old_log_probs, _lookup(self._reference_log_probs, pack))
-            self.record("kl", kl)
-            losses = losses + self.kl_beta * kl
-        return [Term(losses.sum(), Unit.TOKENS)]
-
-    def _measure(self, model: LanguageModel, updates: list[Update[Experience]]) -> dict[int, Tensor]:
-        """Log-probabilities by experience. The packs are those trained on, so equal weights round alike."""
-        measured: dict[int, Tensor] = {}
-        for pack in (pack for update in updates for pack in update.packs):
-            parts = model.log_probs(pack, self.rules.temperature).split(pack.tokens_per_item)
-            measured |= {item.index: part for item, part in zip(pack.items, parts, strict=True)}
-        if self.passes == 1 or self.ranks.count == 1:
-            return measured
-        # Later passes deal experiences to other ranks.
-        shares = self.ranks.gather({index: part.cpu().numpy() for index, part in measured.items()})
-        return {
-            index: torch.tensor(part, device=model.device)
-            for share in shares
-            for index, part in share.items()
-        }
+            read["reference_log_probs"] = self.reference_policy.log_probs(pack, self.rules.temperature)
+        return read
 
 
-def _lookup(log_probs: dict[int, Tensor], pack: Pack[Experience]) -> Tensor:
-    return torch.cat([log_probs[item.index] for item in pack.items])
+class GSPO(GRPO):
+    """GRPO with one ratio for each completion, and each completion counting alike (arXiv:2507.18071).
+
+    Args:
+        actor: The model to train: a Hub name, a folder, or a loaded Transformers model.
+        graders: Functions with the signature of TRL's reward functions, or `Grader` objects.
+        policy_loss: Defaults to a clip range of 0.01.
+    """
+
+    def __init__(
+        self,
+        actor: ModelSource,
+        graders: list[Grader | GraderFunction],
+        policy_loss: SequenceSurrogate | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require(
+            policy_loss is None or isinstance(policy_loss, SequenceSurrogate),
+            "GSPO's policy_loss must be a SequenceSurrogate. For another, use GRPO.",
+        )
+        super().__init__(actor, graders, policy_loss=policy_loss or SequenceSurrogate(), **kwargs)

@@ -2,11 +2,14 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import MeanMetric
 
 from litpost.distributed import Ranks
+
+Values = Tensor | np.ndarray | float | list[float]
 
 
 class Means:
@@ -15,7 +18,7 @@ class Means:
     def __init__(self) -> None:
         self._metrics: dict[str, MeanMetric] = {}
 
-    def add(self, name: str, values: Tensor | float | list[float]) -> None:
+    def add(self, name: str, values: Values) -> None:
         """Each element counts once. Nothing here waits for the device."""
         values = torch.as_tensor(values).detach().float()
         if name not in self._metrics:

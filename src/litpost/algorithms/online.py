@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
 from litpost.algorithms.base import PostTrainingModule
@@ -99,6 +101,11 @@ class OnlineModule(PostTrainingModule):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         require(data_of(self.trainer).long_rows != "truncate", CANNOT_TRUNCATE_PROMPTS)
+        self.graders.place(self.trainer.strategy.root_device, self.runners.dtype)
+
+    def teardown(self, stage: str) -> None:
+        super().teardown(stage)
+        self.graders.place(torch.device("cpu"), torch.float32)
 
     def max_row_length(self) -> int | None:
         """Leaves room in the context for the completion."""
@@ -111,13 +118,16 @@ class OnlineModule(PostTrainingModule):
         )
         return context - self.rules.max_new_tokens
 
-    def rollout(self, batch: Batch[Prompt], samples: int) -> list[Trajectory]:
+    def rollout(self, batch: Batch[Prompt], samples: int, round_: int = 0) -> list[Trajectory]:
         """`samples` graded trajectories for each prompt, in order and the same on every rank."""
-        seed = derive_seed(Purpose.ROLLOUT, batch.index)
+        seed = derive_seed(Purpose.ROLLOUT, batch.index, round_)
         trajectories = self._play(batch, samples, self.rules.temperature, seed)
-        if all(math.isnan(trajectory.reward) for trajectory in trajectories):
+        if rewards := [each.reward for each in trajectories if not math.isnan(each.reward)]:
+            self.record("reward_std", float(np.std(rewards)))
+        else:
             rank_zero_warn("No grader scored any completion in a step, so its reward taught nothing.")
-        self.step_tokens = sum(trajectory.sampled_tokens for trajectory in trajectories)
+        self.record("log_prob", np.concatenate([each.sampler_log_probs for each in trajectories]))
+        self.step_tokens += sum(trajectory.sampled_tokens for trajectory in trajectories)
         return trajectories
 
     def evaluate(self, batch: Batch[Prompt]) -> None:

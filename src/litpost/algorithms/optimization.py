@@ -1,34 +1,96 @@
 """The optimizer, and what happens to gradients before it steps."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
 from litpost.errors import UsageError, require
+from litpost.objectives import Schedule
+from litpost.objectives.schedules import span_steps
 
 OptimizerFactory = Callable[[Iterable, float], Optimizer]
 
 DEFAULT_MAX_GRAD_NORM = 1.0
 
 
+@dataclass(eq=False)
+class WeightGroup:
+    """Weights with their own learning rate, schedule and clipping.
+
+    Attributes:
+        prefix: Comes before `lr` and `grad_norm` in the names of its metrics.
+        max_grad_norm: None for the trainer's.
+        delay: The fraction of the run or, from 1, the steps before these train. The schedule then begins.
+    """
+
+    prefix: str
+    modules: Sequence[nn.Module]
+    lr: float
+    schedule: Schedule
+    max_grad_norm: float | None = None
+    delay: float = 0.0
+
+    @cached_property
+    def weights(self) -> list[nn.Parameter]:
+        return [weight for module in self.modules for weight in module.parameters() if weight.requires_grad]
+
+    def first_step(self, total_steps: float) -> int:
+        require(
+            math.isfinite(total_steps) or not 0 < self.delay < 1,
+            "A warm-up as a fraction needs the length of the run. Set trainer.max_steps, or give steps.",
+        )
+        return span_steps(self.delay, total_steps)
+
+    def share_of_lr(self, step: int, total_steps: float) -> float:
+        first = self.first_step(total_steps)
+        return 0.0 if step < first else self.schedule(step - first, total_steps - first)
+
+
 def build_optimizer(
-    parameters: list[nn.Parameter], lr: float, weight_decay: float, factory: OptimizerFactory | None
+    groups: list[WeightGroup], weight_decay: float, factory: OptimizerFactory | None
 ) -> Optimizer:
-    require(parameters, "The actor has no trainable parameters.")
+    """Only the first group's matrices are decayed."""
+    require(groups[0].weights, "The actor has no trainable parameters.")
     if factory is None:
-        matrices = {"params": [each for each in parameters if each.ndim > 1], "weight_decay": weight_decay}
-        biases_and_norms = {"params": [each for each in parameters if each.ndim <= 1], "weight_decay": 0.0}
-        return torch.optim.AdamW([matrices, biases_and_norms], lr=lr, fused=True)
+        parts = [
+            {
+                "params": weights,
+                "lr": group.lr,
+                "weight_decay": weight_decay * (decays and group is groups[0]),
+            }
+            for group in groups
+            for decays in (True, False)
+            if (weights := [each for each in group.weights if (each.ndim > 1) == decays])
+        ]
+        return torch.optim.AdamW(parts, fused=True)
+    parts = [{"params": group.weights, "lr": group.lr} for group in groups]
     try:
-        return factory(parameters, lr)
+        return factory(parts if len(groups) > 1 else groups[0].weights, groups[0].lr)
     except (TypeError, ValueError) as error:
         raise UsageError(
             f"Cannot build the optimizer: {error}. It is called with the parameters and the module's lr."
         ) from error
+
+
+def build_scheduler(optimizer: Optimizer, groups: list[WeightGroup], total_steps: float) -> LambdaLR:
+    # Functions, not objects, which the scheduler would try to save.
+    def shares(group: WeightGroup) -> Callable[[int], float]:
+        return lambda step: group.share_of_lr(step, total_steps)
+
+    return LambdaLR(optimizer, [shares(group) for group in owners(optimizer, groups)])
+
+
+def owners(optimizer: Optimizer, groups: list[WeightGroup]) -> list[WeightGroup]:
+    """The group that each of the optimizer's own belongs to."""
+    owner = {weight: group for group in groups for weight in group.weights}
+    return [owner[part["params"][0]] if part["params"] else groups[0] for part in optimizer.param_groups]
 
 
 def reaching_all(loss: Tensor, weights: list[nn.Parameter]) -> Tensor:
@@ -43,19 +105,23 @@ def reaching_all(loss: Tensor, weights: list[nn.Parameter]) -> Tensor:
     return loss + torch.stack(zeros).sum() if zeros else loss
 
 
-def clip_gradients(trainer: Trainer, optimizer: Optimizer) -> float:
-    """Clips as the trainer's settings say, to a norm of 1 if they say nothing. Returns the norm before."""
+def unscale_gradients(trainer: Trainer, optimizer: Optimizer) -> bool:
+    """Whether there is a scaler. Lightning leaves a fused optimizer to unscale, which is too late."""
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
-        scaler.unscale_(optimizer)  # Lightning leaves that to a fused optimizer, which is too late.
-    parameters = [
-        each for group in optimizer.param_groups for each in group["params"] if each.grad is not None
-    ]
-    total = torch.nn.utils.get_total_norm([each.grad for each in parameters])
+        scaler.unscale_(optimizer)
+    return scaler is not None
+
+
+def clip_gradients(trainer: Trainer, group: WeightGroup) -> float:
+    """Clips as the group or else the trainer says, or to a norm of 1. Returns the norm before."""
+    parameters = [each for each in group.weights if each.grad is not None]
+    total = torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
     norm = float(total)
-    limit = DEFAULT_MAX_GRAD_NORM if trainer.gradient_clip_val is None else trainer.gradient_clip_val
-    if limit > 0 and math.isfinite(norm):
-        if trainer.gradient_clip_algorithm == "value":
+    limits = (group.max_grad_norm, trainer.gradient_clip_val, DEFAULT_MAX_GRAD_NORM)
+    limit = next(each for each in limits if each is not None)
+    if parameters and limit > 0 and math.isfinite(norm):
+        if trainer.gradient_clip_algorithm == "value" and group.max_grad_norm is None:
             torch.nn.utils.clip_grad_value_(parameters, limit)
         elif norm > limit:
             torch.nn.utils.clip_grads_with_norm_(parameters, limit, total)

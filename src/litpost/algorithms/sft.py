@@ -23,6 +23,6 @@ class SFT(PostTrainingModule):
         return Demonstration.from_row(row, chat)
 
     def loss(self, pack: Pack[Demonstration]) -> list[Term]:
-        log_probs, is_top = self.policy.scores(pack)
-        self.record("accuracy", is_top)
-        return [Term(-log_probs.sum(), Unit.TOKENS)]
+        scores = self.policy.scores(pack)
+        self.record("accuracy", scores.is_top)
+        return [Term(-scores.log_probs.sum(), Unit.TOKENS)]

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 
-from litpost.data import ChatData
+from litpost.data import Batch, ChatData
 from litpost.errors import UsageError, require
 
 _COMPUTE_TYPES = {
@@ -64,3 +64,13 @@ def total_steps(trainer: Trainer) -> float:
     """Infinite if the run has no limit in steps or epochs."""
     steps = trainer.estimated_stepping_batches
     return math.inf if steps < 0 else steps
+
+
+def batches_of_run(trainer: Trainer) -> list[Batch]:
+    """Batches that hold every row which this fit or validation will meet, as it first meets them."""
+    data = data_of(trainer)
+    batches = list(data.val_dataloader())
+    if trainer.state.fn != "fit":
+        return batches
+    train = data.train_dataloader()
+    return [train.batch(index) for index in range(int(min(total_steps(trainer), len(train))))] + batches

@@ -11,7 +11,7 @@ from litpost.algorithms import PostTrainingModule
 from litpost.data import ChatData
 from litpost.errors import UsageError
 from litpost.graders import Grader
-from litpost.objectives import Advantages, PolicyLoss, Schedule
+from litpost.objectives import Advantages, Averaging, Overlong, PolicyLoss, PreferenceLoss, Schedule
 
 _KEY = re.compile(r'Parser key "([^"]+)":\s*')
 _SCAFFOLDING = re.compile(
@@ -55,7 +55,18 @@ def _reworded(problem: str, message: str) -> str:
     return re.sub(r"<class '([\w.]+)'>", r"value of type \1", problem)
 
 
-_ROOTS = (Trainer, ChatData, PostTrainingModule, Grader, Schedule, PolicyLoss, Advantages)
+_ROOTS = (
+    Trainer,
+    ChatData,
+    PostTrainingModule,
+    Grader,
+    Schedule,
+    PolicyLoss,
+    Advantages,
+    Averaging,
+    Overlong,
+    PreferenceLoss,
+)
 
 
 def _family(root: type[object]) -> Iterator[type]:

@@ -39,9 +39,14 @@ class SaveAtEnd(Callback):
         if getattr(trainer, "fast_dev_run", False):
             return
         folder = run_folder(trainer)
+        if pl_module.has_adapter:
+            pl_module.export(folder / "adapter", merge=False)
         pl_module.export(folder / "export")
         if trainer.is_global_zero:
-            print(f"The trained model is in {folder / 'export'}")
+            print(
+                f"The trained model is in {folder / 'export'}"
+                + (f", and its adapter in {folder / 'adapter'}" if pl_module.has_adapter else "")
+            )
         if trainer.checkpoint_callbacks:
             trainer.save_checkpoint(folder / "checkpoints" / "final.ckpt")
 

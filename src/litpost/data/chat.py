@@ -84,6 +84,11 @@ class ChatFormat:
             passages.append(passage)
         return [self._label(passage) for passage in passages]
 
+    def transcript(self, messages: list[Message], tools: Tools = None) -> Ids:
+        """A finished conversation, exactly as the template writes it."""
+        self._check_tools_are_written(messages, tools)
+        return as_ids(self._tokenize(self._render(messages, tools))[0])
+
     @cached_property
     def end_of_turn_id(self) -> int | None:
         """The token with which the template closes an assistant turn."""

@@ -3,15 +3,16 @@
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, Literal, Protocol, TypeVar, runtime_checkable
 
 from lightning.pytorch import LightningDataModule
 
 from litpost.data.chat import ChatFormat
-from litpost.data.examples import Example, Row
+from litpost.data.examples import Example
 from litpost.data.preparation import prepare
+from litpost.data.rows import Row
 from litpost.data.sources import Rows, Source, renamed
 from litpost.errors import UsageError, require, require_choice, require_count
 from litpost.seeding import Purpose, derive_seed, generator
@@ -36,9 +37,16 @@ class Batch(Generic[ExampleT]):
     Not a collection or a dataclass, so that Lightning does not walk it in search of tensors.
     """
 
-    def __init__(self, examples: list[ExampleT], index: int) -> None:
+    def __init__(self, examples: list[ExampleT], index: int, population: Sequence[ExampleT]) -> None:
         self.examples = examples
         self.index = index
+        self._population = population
+
+    def redrawn(self, round_: int) -> "Batch[ExampleT]":
+        """As many rows again, at random from all the data. No later batch changes."""
+        rng = generator(derive_seed(Purpose.RESAMPLING, self.index, round_))
+        rows = rng.choice(len(self._population), len(self.examples), replace=False)
+        return Batch([self._population[row] for row in rows], self.index, self._population)
 
 
 class Batches:
@@ -69,7 +77,7 @@ class Batches:
             rng = generator(derive_seed(Purpose.ROW_ORDER, epoch))
             self._epoch, self._order = epoch, rng.permutation(len(self.examples)).tolist()
         rows = self._order[offset * self.size : (offset + 1) * self.size]
-        return Batch([self.examples[row] for row in rows], index)
+        return Batch([self.examples[row] for row in rows], index, self.examples)
 
     # The trainer's step is the only position there is. These tell Lightning that resuming is safe.
     def state_dict(self) -> dict[str, Any]:
@@ -80,7 +88,7 @@ class Batches:
 
 
 class ChatData(LightningDataModule):
-    """Rows of conversations, prompts or text, tokenised for whichever algorithm trains on them.
+    """Rows of conversations, preferences, prompts or text, tokenised for whichever algorithm trains on them.
 
     Args:
         train: A JSON Lines file, a list of rows or a `datasets.Dataset`.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from litpost.data.sequences import ItemT
 from litpost.data.tree import PrefixTree
+from litpost.objectives.terms import Unit, run_sums
 
 
 class Pack(Generic[ItemT]):
@@ -23,7 +24,7 @@ class Pack(Generic[ItemT]):
         self.items = items
         self.device = device
         self.sequences = [sequence for item in items for sequence in item.sequences]
-        self.tokens_per_item = [sum(sequence.target_count for sequence in item.sequences) for item in items]
+        self.tokens_per_item = [Unit.TOKENS.count(item) for item in items]
 
     @cached_property
     def tree(self) -> PrefixTree:
@@ -38,10 +39,8 @@ class Pack(Generic[ItemT]):
     def tensor(self, values: ArrayLike) -> Tensor:
         return torch.from_numpy(np.asarray(values)).to(self.device, non_blocking=self.device.type == "cuda")
 
-    def spread(self, per_item: Sequence[float]) -> Tensor:
-        """Repeat each item's value over its trained tokens."""
-        return self.tensor(np.repeat(np.asarray(per_item, dtype=np.float32), self.tokens_per_item))
-
     def sum_per_sequence(self, per_token: Tensor) -> Tensor:
-        parts = per_token.split([sequence.target_count for sequence in self.sequences])
-        return torch.stack([part.sum() for part in parts])
+        return run_sums(per_token, [sequence.target_count for sequence in self.sequences])
+
+    def sum_per_item(self, per_token: Tensor) -> Tensor:
+        return run_sums(per_token, self.tokens_per_item)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import torch
@@ -19,10 +19,16 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Update(Generic[ItemT]):
-    """One optimizer update: this rank's packs, and the denominators counted over all ranks."""
+    """One optimizer update: this rank's packs, and the items of all ranks that its losses are a mean over."""
 
     packs: list[Pack[ItemT]]
-    counts: dict[Unit, int]
+    items: Sequence[ItemT]
+    _counts: dict[Unit, int] = field(default_factory=dict, init=False)
+
+    def count(self, unit: Unit) -> int:
+        if unit not in self._counts:
+            self._counts[unit] = unit.total(self.items)
+        return self._counts[unit]
 
 
 def minibatches(items: Sequence[T], size: int | None, seed: Seed) -> list[list[T]]:
@@ -91,13 +97,7 @@ class Planner:
 
     def update(self, items: Sequence[ItemT], needed: Callable[[ItemT], bool] | None = None) -> Update[ItemT]:
         """An update over `items`. Those that are not `needed` are counted but never computed."""
-        sequences = [sequence for item in items for sequence in item.sequences]
-        counts = {
-            Unit.TOKENS: sum(sequence.target_count for sequence in sequences),
-            Unit.SEQUENCES: len(sequences),
-            Unit.ITEMS: len(items),
-        }
-        return Update(self.packs([item for item in items if needed is None or needed(item)]), counts)
+        return Update(self.packs([item for item in items if needed is None or needed(item)]), items)
 
     def packs(self, items: Sequence[ItemT]) -> list[Pack[ItemT]]:
         items = [item for item in items if any(sequence.target_count for sequence in item.sequences)]

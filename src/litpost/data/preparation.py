@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from lightning.pytorch.utilities import rank_zero_warn
 
-from litpost.data.examples import Example, Row
+from litpost.data.examples import Example
+from litpost.data.rows import Row
 from litpost.data.sources import Source
 from litpost.errors import RowError, UsageError, require
 
@@ -57,7 +58,8 @@ def prepare(
         raise UsageError(bad.report(total, "cannot be used. Fix them, or set bad_rows: skip."))
     if long.count and long_rows == "error":
         advice = (
-            "Set long_rows: skip or (for SFT) truncate, or raise max_length if the model's context allows."
+            "Set long_rows: skip or (for SFT, DPO and KTO) truncate, "
+            "or raise max_length if the model's context allows."
         )
         raise UsageError(long.report(total, f"are too long; the longest has {longest}. {advice}"))
     if not examples:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from litpost.data.examples import Row
+from litpost.data.rows import Row
 from litpost.errors import RowError, require
 
 Rows = str | PathLike | Iterable[Mapping[str, Any]]

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from litpost.data import Row
 from litpost.data.chat import Message
 from litpost.errors import UsageError
@@ -37,6 +39,9 @@ class Grader(ABC):
 
     def check(self, row: Row) -> None:  # noqa: B027
         """Raise `RowError` if the row lacks what grading it needs. Called before training."""
+
+    def place(self, device: torch.device, dtype: torch.dtype) -> None:  # noqa: B027
+        """Move any model to `device`, to compute in `dtype`. Called before and after a run."""
 
 
 def reply_text(completion: str | list[Message]) -> str:

@@ -14,7 +14,9 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from transformers import PreTrainedModel
 
 from litpost.data import Row
 from litpost.errors import RowError, require
@@ -49,6 +51,11 @@ class Panel:
         for member in self.members.values():
             member.check(row)
 
+    def place(self, device: torch.device, dtype: torch.dtype) -> None:
+        for member in self.members.values():
+            if isinstance(member.grader, Grader):
+                member.grader.place(device, dtype)
+
     def scores(self, keywords: Mapping[str, Any]) -> NDArray[np.float64]:
         """[completions, graders]. Async graders run together, while the others take turns on this thread."""
         members = list(self.members.values())
@@ -74,7 +81,10 @@ class _Member:
     """One grader: gives it the keywords that it takes, and checks what it returns."""
 
     def __init__(self, name: str, grader: Grader | GraderFunction) -> None:
-        require(callable(grader), f"A grader must be a function or a Grader; got {grader!r}.")
+        require(
+            callable(grader) and not isinstance(grader, PreTrainedModel),
+            f"A grader must be a function or a Grader; got {grader!r:.60}. Wrap a model in RewardModel.",
+        )
         require(not inspect.isclass(grader), f"The grader {name} is a class. Pass an instance: {name}(...).")
         self.name = name
         self.grader = grader

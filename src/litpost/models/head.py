@@ -15,10 +15,11 @@ _KEPT_BYTES = 128 << 20
 
 
 class TokenScores(NamedTuple):
-    """For each trained token: its log-probability, and whether no token was more likely."""
+    """For each trained token: its log-probability, whether no token was more likely, and the entropy."""
 
     log_probs: Tensor
     is_top: Tensor
+    entropy: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,18 @@ class VocabularyHead:
     def logits(self, hidden: Tensor) -> Tensor:
         return self.finish_(self.linear(hidden.to(self.linear.weight.dtype)).float())
 
-    def scores(self, hidden: Tensor, targets: Tensor, temperature: float) -> TokenScores:
+    def scores(self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> TokenScores:
         weight, keep = self.linear.weight, torch.is_grad_enabled()
         return TokenScores(
             *_SlicedScores.apply(
-                hidden.to(weight.dtype), weight, self.linear.bias, targets, self, temperature, keep
+                hidden.to(weight.dtype),
+                weight,
+                self.linear.bias,
+                targets,
+                self,
+                temperature,
+                keep,
+                with_entropy,
             )
         )
 
@@ -87,9 +95,10 @@ class _SlicedScores(torch.autograd.Function):
         head: VocabularyHead,
         temperature: float,
         keep: bool,
-    ) -> tuple[Tensor, Tensor]:
+        with_entropy: bool,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         chosen = torch.zeros(len(hidden), 1, device=hidden.device)
-        peaks, sums, kept = [], [], []
+        peaks, sums, moments, kept = [], [], [], []
         for words, logits in _slices(len(weight), hidden):
             products = _products(hidden, weight, bias, words)
             fits = len(hidden) * words.stop * products.itemsize <= _KEPT_BYTES
@@ -98,21 +107,31 @@ class _SlicedScores(torch.autograd.Function):
             columns, inside = _locate(targets, words)
             chosen = logits.gather(1, columns).where(inside, chosen)
             peaks.append(logits.amax(1, keepdim=True))
-            sums.append(logits.sub_(peaks[-1]).exp_().sum(1, keepdim=True))
-        slice_peaks = torch.cat(peaks, 1)
+            logits -= peaks[-1]
+            if with_entropy:
+                moments.append(logits.exp().mul_(logits).sum(1, keepdim=True))
+            sums.append(logits.exp_().sum(1, keepdim=True))
+        slice_peaks, slice_sums = torch.cat(peaks, 1), torch.cat(sums, 1)
         peak = slice_peaks.amax(1, keepdim=True)
-        total = (torch.cat(sums, 1) * (slice_peaks - peak).exp()).sum(1, keepdim=True)
+        gaps = slice_peaks - peak
+        total = (slice_sums * gaps.exp()).sum(1, keepdim=True)
+        mean = None  # Of the logits less their peak, under the softmax.
+        if with_entropy:
+            mean = ((torch.cat(moments, 1) + slice_sums * gaps) * gaps.exp()).sum(1, keepdim=True) / total
         is_top = (chosen == peak)[:, 0]
-        ctx.save_for_backward(hidden, weight, bias, targets, peak, total, *kept)
+        ctx.save_for_backward(hidden, weight, bias, targets, peak, total, mean, *kept)
         ctx.head, ctx.temperature = head, temperature
         ctx.mark_non_differentiable(is_top)
-        return (chosen - peak - total.log())[:, 0], is_top
+        entropy = None if mean is None else (total.log() - mean)[:, 0]
+        return (chosen - peak - total.log())[:, 0], is_top, entropy
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, peak, total, *kept = ctx.saved_tensors
+    def backward(
+        ctx: Any, gradient: Tensor, _: Tensor, entropy_gradient: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, peak, total, mean, *kept = ctx.saved_tensors
         head, temperature = ctx.head, ctx.temperature
-        factor = gradient[:, None] * (-head.scale / temperature) / total
+        factor = (-head.scale / temperature) / total
         hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32)
         weight_gradient = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_gradient = torch.empty_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
@@ -123,12 +142,17 @@ class _SlicedScores(torch.autograd.Function):
                 factor * (1 - (logits * (temperature / head.softcap)).square()) if head.softcap else factor
             )
             columns, inside = _locate(targets, words)
-            # The gradient of a log-probability is the target's one-hot vector less the probabilities.
-            errors = logits.sub_(peak).exp_().scatter_add_(1, columns, -total * inside)
-            errors = errors.mul_(slope).to(hidden.dtype)
+            logits -= peak
+            # A log-probability's gradient is the one-hot target less p; the entropy's is -p (logit - mean).
+            spread = None if mean is None else (logits - mean).mul_(entropy_gradient[:, None] * slope)
+            errors = logits.exp_()
+            if spread is not None:
+                spread *= errors
+            errors.scatter_add_(1, columns, -total * inside).mul_(slope * gradient[:, None])
+            errors = (errors if spread is None else errors.add_(spread)).to(hidden.dtype)
             hidden_gradient += errors @ weight[words]
             if weight_gradient is not None:
                 torch.mm(errors.T, hidden, out=weight_gradient[words])
             if bias_gradient is not None:
                 bias_gradient[words] = errors.sum(0)
-        return hidden_gradient, weight_gradient, bias_gradient, None, None, None, None
+        return hidden_gradient, weight_gradient, bias_gradient, None, None, None, None, None

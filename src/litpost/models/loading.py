@@ -1,56 +1,105 @@
 """Models and tokenizers from a Hub name, a folder or memory."""
 
-import copy
+import json
 from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
+from transformers.utils import find_adapter_config_file
 
 from litpost.errors import UsageError, require
+
+_CLASSIFIER = "ForSequenceClassification"
 
 ModelSource = str | PathLike | PreTrainedModel
 TokenizerSource = str | PathLike | PreTrainedTokenizerBase
 
 
 def load_model(source: ModelSource, role: str) -> PreTrainedModel:
-    """A causal language model in fp32. A loaded one is converted in place: bf16 rounds small updates away."""
+    """A causal language model or a sequence classifier, in fp32: bf16 rounds small updates away.
+
+    A loaded one is converted in place.
+    """
     if isinstance(source, str | PathLike):
+        saved_as = _from_pretrained(AutoConfig.from_pretrained, source, role).architectures or [""]
+        auto = (
+            AutoModelForSequenceClassification if saved_as[0].endswith(_CLASSIFIER) else AutoModelForCausalLM
+        )
         source, report = _from_pretrained(
-            AutoModelForCausalLM.from_pretrained, source, role, dtype=torch.float32, output_loading_info=True
+            auto.from_pretrained, source, role, dtype=torch.float32, output_loading_info=True
         )
         missing = sorted(report["missing_keys"])
         require(
             not missing,
-            f"The {role}'s files lack {len(missing)} weights of a causal language model, which would start "
+            f"The {role}'s files lack {len(missing)} weights of a {type(source).__name__}, which would start "
             f"from random values: {', '.join(missing[:3])}.",
         )
-    if not isinstance(source, PreTrainedModel) or source.get_output_embeddings() is None:
+    if not isinstance(source, PreTrainedModel) or not (
+        is_classifier(source) or source.get_output_embeddings()
+    ):
         raise UsageError(
-            f"The {role} must be a Hub name, a folder or a Transformers causal language model, "
+            f"The {role} must be a Hub name, a folder or a Transformers model with its head, "
             f"not {type(source).__name__}."
         )
     require(
         not source.config.is_encoder_decoder, f"The {role} is an encoder-decoder; it must be decoder-only."
     )
     require(not getattr(source, "is_quantized", False), f"The {role} is quantised, which is not supported.")
-    if source.config.get_text_config() is not source.config:
-        # Text never reaches a vision or audio tower, which would only cost optimizer state and decay.
-        used = {*source.get_decoder().parameters(), *source.get_output_embeddings().parameters()}
-        for weight in set(source.parameters()) - used:
-            weight.requires_grad_(False)
     return source.float()
+
+
+def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The model without its head."""
+    return cast(PreTrainedModel, model.base_model)
+
+
+def is_classifier(model: PreTrainedModel) -> bool:
+    return any(kind.__name__.endswith(_CLASSIFIER) for kind in type(model).__mro__)
+
+
+def adapter_base(source: str | PathLike, role: str) -> tuple[str, bool] | None:
+    """If `source` holds an adapter: the name of its base model, and whether it is a classifier's."""
+
+    def read(name: str, **_: Any) -> Any:
+        path = find_adapter_config_file(name)
+        return path and json.loads(Path(path).read_text(encoding="utf-8"))
+
+    if not (config := _from_pretrained(read, source, role)):
+        return None
+    require(
+        config.get("base_model_name_or_path"),
+        f"The adapter {source} names no base model. Give that as the {role}, and the adapter as lora.",
+    )
+    return config["base_model_name_or_path"], config.get("task_type") == "SEQ_CLS"
+
+
+def freeze_other_modalities(model: PreTrainedModel) -> None:
+    """Text never reaches a vision or audio tower, which would only cost optimizer state and decay."""
+    if model.config.get_text_config() is not model.config:
+        head = getattr(model, "score", None) or model.get_output_embeddings() or torch.nn.Module()
+        for weight in set(model.parameters()) - {*model.get_decoder().parameters(), *head.parameters()}:
+            weight.requires_grad_(False)
 
 
 def load_tokenizer(source: TokenizerSource | None, actor: ModelSource) -> PreTrainedTokenizerBase:
     """The given tokenizer, or the one stored with the actor."""
     if source is None:
         if not isinstance(actor, str | PathLike):
-            raise UsageError("The actor is a loaded model, so pass its tokenizer too: tokenizer=...")
-        source = actor
+            raise UsageError("The model is a loaded one, so pass its tokenizer too: tokenizer=...")
+        base = adapter_base(actor, "model")  # An adapter is often saved without a tokenizer.
+        source = base[0] if base and not _from_pretrained(get_tokenizer_config, actor, "tokenizer") else actor
     if isinstance(source, str | PathLike):
         name, source = source, _from_pretrained(AutoTokenizer.from_pretrained, source, "tokenizer")
         # Transformers builds an empty tokenizer for a folder that has only a model.
@@ -60,16 +109,6 @@ def load_tokenizer(source: TokenizerSource | None, actor: ModelSource) -> PreTra
         )
     require(getattr(source, "is_fast", False), "The tokenizer must be backed by the `tokenizers` library.")
     return source
-
-
-def frozen_copy(model: PreTrainedModel) -> PreTrainedModel:
-    """A copy that takes no gradient. Weights that came from a bf16 checkpoint go back to bf16, losslessly."""
-    copies: dict[int, Any] = {}
-    for weight in model.parameters():
-        narrow = weight.detach().to(torch.bfloat16, copy=True)
-        values = narrow if torch.equal(narrow.to(weight.dtype), weight) else weight.detach().clone()
-        copies[id(weight)] = torch.nn.Parameter(values, requires_grad=False)
-    return copy.deepcopy(model, copies)
 
 
 def vocabulary_size(model: PreTrainedModel) -> int:
@@ -88,11 +127,16 @@ def context_length(model: PreTrainedModel) -> int | None:
     return length if length and length > 0 else None
 
 
-def _from_pretrained(load: Callable[..., Any], source: str | PathLike, role: str, **options: Any) -> Any:
+def location(source: str | PathLike) -> str:
     folder = Path(source).expanduser()
+    return str(folder if folder.is_dir() else source)
+
+
+def _from_pretrained(load: Callable[..., Any], source: str | PathLike, role: str, **options: Any) -> Any:
     try:
-        return load(str(folder if folder.is_dir() else source), trust_remote_code=False, **options)
+        return load(location(source), trust_remote_code=False, **options)
     except (OSError, ValueError, SafetensorError) as error:
-        where = "that folder" if folder.is_dir() else "a folder (none has that name) or the Hugging Face Hub"
+        is_folder = Path(location(source)).is_dir()
+        where = "that folder" if is_folder else "a folder (none has that name) or the Hugging Face Hub"
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(f"Cannot load the {role} {str(source)!r} from {where}: {reason}") from error

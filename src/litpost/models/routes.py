@@ -11,10 +11,11 @@ from litpost.data.sequences import Ids, as_ids
 from litpost.data.tree import PrefixTree
 from litpost.errors import require
 from litpost.models.attention import run_backbone, use_custom_attention
+from litpost.models.copies import sharing_weights
 from litpost.models.head import VocabularyHead
 from litpost.models.loading import vocabulary_size
 from litpost.models.tree_attention import TreeAttention
-from litpost.models.working_copy import WorkingCopy, sharing_weights
+from litpost.models.working_copy import Casts, WorkingCopy
 
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -26,18 +27,23 @@ class Route:
     why_padded: str | None
     own_head: bool
 
+    def padded_states(self, model: PreTrainedModel, ids: Tensor, mask: Tensor) -> Tensor:
+        module = model if self.own_head else model.base_model
+        output = module(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True)
+        return output.logits if self.own_head else output.last_hidden_state
+
 
 @torch.no_grad()
 def find_route(source: PreTrainedModel) -> Route:
-    model = WorkingCopy(source, torch.float32).model
-    why_own_head = _why_own_head(model)
-    why_padded = why_own_head or _why_not_packed(sharing_weights(model))
-    if why_padded:
-        require(
-            _ignores_padding(model),
-            f"{type(source).__name__} cannot be trained: its results for a row change with what follows it.",
-        )
-    return Route(why_padded, own_head=why_own_head is not None)
+    """For a language model, or for a backbone with no head."""
+    model = WorkingCopy(source, Casts(torch.float32, keep=False)).model
+    why_own_head = None if model.get_output_embeddings() is None else _why_own_head(model)
+    route = Route(why_own_head or _why_not_packed(sharing_weights(model)), own_head=why_own_head is not None)
+    require(
+        not route.why_padded or _ignores_padding(model, route),
+        f"{type(source).__name__} cannot be trained: its results for a row change with what follows it.",
+    )
+    return route
 
 
 def _probe_rows(model: PreTrainedModel) -> list[Ids]:
@@ -57,12 +63,14 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
     return found.shape == expected.shape and bool((found - expected).norm() <= tolerance * expected.norm())
 
 
-def _ignores_padding(model: PreTrainedModel) -> bool:
+def _ignores_padding(model: PreTrainedModel, route: Route) -> bool:
     ids = torch.tensor(np.stack(_probe_rows(model)), device=model.device).long()
     mask = torch.ones_like(ids)
     mask[0, 5:] = 0
-    padded = model(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True).logits
-    alone = model(input_ids=ids[:2, :5], use_cache=False, return_dict=True).logits
+    padded, alone = (
+        route.padded_states(model, ids, mask),
+        route.padded_states(model, ids[:2, :5], mask[:2, :5]),
+    )
     return _agree(padded[:2, :5], alone)
 
 

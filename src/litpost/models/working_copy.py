@@ -5,10 +5,9 @@ same structure with weights in the compute type, cast once per update instead of
 its gradients to the originals. In fp32 the two share their weights.
 """
 
-import copy
 import re
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,30 +16,65 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from litpost.errors import require
+from litpost.models.copies import narrowed, sharing_weights
+
+
+class Casts:
+    """Weights in the compute type, each cast when it is first used. Without `keep`, at every use."""
+
+    def __init__(self, dtype: torch.dtype, keep: bool = True) -> None:
+        self.dtype = dtype
+        self.keep = keep
+        self.are_stale = False
+        self._kept: dict[nn.Parameter, Tensor] = {}
+
+    def of(self, weight: nn.Parameter) -> Tensor:
+        if (cast := self._kept.get(weight)) is None:
+            # Validation runs in inference mode, whose tensors training could neither update nor save.
+            with torch.inference_mode(False):
+                cast = weight.detach().to(self.dtype)
+            if self.keep:
+                self._kept[weight] = cast
+        return cast
+
+    @torch.no_grad()
+    def catch_up(self) -> None:
+        if self.are_stale:
+            for weight, cast in self._kept.items():
+                cast.copy_(weight)
+            self.are_stale = False
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+def castable_weights(model: PreTrainedModel, dtype: torch.dtype) -> list[nn.Parameter]:
+    """Those that are in another type, and that the model does not ask to keep in fp32."""
+    kept = [*(model._keep_in_fp32_modules_strict or ())]
+    if dtype == torch.float16:
+        kept += model._keep_in_fp32_modules or ()
+    return [
+        weight
+        for name, weight in model.named_parameters()
+        if weight.dtype != dtype and not any(re.search(pattern, name) for pattern in kept)
+    ]
+
+
+def narrow_frozen_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Stores them in the compute type where that loses nothing, so that they need no cast beside them."""
+    for weight in castable_weights(model, dtype):
+        if not weight.requires_grad and weight.ndim > 1:
+            weight.data = narrowed(weight.data, dtype)
 
 
 class WorkingCopy:
-    def __init__(self, source: PreTrainedModel, dtype: torch.dtype) -> None:
-        kept = [*(source._keep_in_fp32_modules_strict or ())]
-        if dtype == torch.float16:
-            kept += source._keep_in_fp32_modules or ()
-        # Validation runs in inference mode, whose tensors training could neither update nor save.
+    def __init__(self, source: PreTrainedModel, casts: Casts) -> None:
+        castable = set(castable_weights(source, casts.dtype))
         with torch.inference_mode(False):
-            self._casts: dict[nn.Parameter, Tensor] = {
-                weight: weight.detach().to(dtype)
-                for name, weight in source.named_parameters()
-                if weight.dtype != dtype and not any(re.search(pattern, name) for pattern in kept)
-            }
             self.model = sharing_weights(source).eval()
         for module in self.model.modules():
-            if any(weight in self._casts for weight in module._parameters.values()):
-                module._parameters = _CastWeights(module._parameters, self._casts)
-
-    @torch.no_grad()
-    def refresh(self) -> None:
-        """Catch up with the source's weights."""
-        for weight, cast in self._casts.items():
-            cast.copy_(weight)
+            if names := {name for name, weight in module._parameters.items() if weight in castable}:
+                module._parameters = _CastWeights(module._parameters, names, casts)
 
     def checkpoint_layers(self) -> None:
         """Recompute each layer in the backward pass. Transformers' own switch would need train mode."""
@@ -53,12 +87,6 @@ class WorkingCopy:
             layer.forward = partial(_checkpointed, layer.forward)
 
 
-def sharing_weights(model: PreTrainedModel) -> PreTrainedModel:
-    """A copy of the modules and the config that holds the very same tensors."""
-    loose = (each for module in model.modules() for each in vars(module).values() if isinstance(each, Tensor))
-    return copy.deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers(), *loose)})
-
-
 def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
@@ -68,15 +96,16 @@ def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
 class _CastWeights(dict):
     """A module's parameters, which `module.weight` reads as their casts."""
 
-    def __init__(self, weights: dict[str, Any], casts: dict[nn.Parameter, Tensor]) -> None:
+    def __init__(self, weights: dict[str, Any], cast_names: set[str], casts: Casts) -> None:
         super().__init__(weights)
+        self.cast_names = cast_names
         self.casts = casts
 
     def __getitem__(self, name: str) -> Tensor | None:
         weight = super().__getitem__(name)
-        cast = self.casts.get(weight)
-        if cast is None:
+        if name not in self.cast_names:
             return weight
+        cast = self.casts.of(weight)
         # Linked where it is used, so that its gradient is reduced and freed while the backward pass goes on.
         return _AlreadyCast.apply(weight, cast) if weight.requires_grad and torch.is_grad_enabled() else cast
 

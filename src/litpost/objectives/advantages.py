@@ -44,3 +44,11 @@ class GroupRelative(Advantages):
             advantages = advantages / (variance.sqrt() + self.epsilon)
         # Compared, not subtracted: the mean of equal rewards is not always that reward.
         return advantages.where(scored & ~flat_groups(rewards)[:, None], 0.0)
+
+
+class LeaveOneOut(Advantages):
+    """A = reward - the mean of the group's other rewards, as in RLOO (arXiv:2402.14740)."""
+
+    def __call__(self, rewards: Tensor) -> Tensor:
+        scored = (~rewards.isnan()).sum(-1, keepdim=True)
+        return GroupRelative(scale=False)(rewards) * scored / (scored - 1).clamp(min=1)

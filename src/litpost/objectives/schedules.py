@@ -6,6 +6,19 @@ from abc import ABC, abstractmethod
 from litpost.errors import require
 
 
+def require_span(name: str, span: float) -> None:
+    require(
+        0 <= span < 1 or (span >= 1 and span % 1 == 0),
+        f"{name} must be a fraction below 1 or a whole number of steps; got {span}.",
+    )
+
+
+def span_steps(span: float, total_steps: float) -> int:
+    """Below 1, `span` is a fraction of the run. From 1, it is a number of steps."""
+    # Rounded first, or a tenth of 30 steps would be 4.
+    return math.ceil(round(span * total_steps, 6)) if 0 < span < 1 else int(span)
+
+
 class Schedule(ABC):
     """Gives each step's share of the peak learning rate. No step has a rate of zero.
 
@@ -16,22 +29,17 @@ class Schedule(ABC):
     needs_total_steps = True
 
     def __init__(self, warmup: float = 0.1) -> None:
-        require(
-            0 <= warmup < 1 or (warmup >= 1 and warmup % 1 == 0),
-            f"warmup must be a fraction below 1 or a whole number of steps; got {warmup}.",
-        )
+        require_span("warmup", warmup)
         self.warmup = warmup
 
     def __call__(self, step: int, total_steps: float) -> float:
         """`step` counts from 0. `total_steps` is infinite in a run with no limit."""
-        is_fraction = 0 < self.warmup < 1
         require(
-            math.isfinite(total_steps) or not (is_fraction or self.needs_total_steps),
+            math.isfinite(total_steps) or not (0 < self.warmup < 1 or self.needs_total_steps),
             f"The {type(self).__name__} schedule needs the length of the run: set trainer.max_steps or "
             "trainer.max_epochs, or use Constant with its warmup in steps.",
         )
-        # Rounded first, or a tenth of 30 steps would be 4.
-        warmup_steps = math.ceil(round(self.warmup * total_steps, 6)) if is_fraction else int(self.warmup)
+        warmup_steps = span_steps(self.warmup, total_steps)
         if step < warmup_steps:
             return (step + 1) / warmup_steps
         return self.after_warmup(step, warmup_steps, total_steps)

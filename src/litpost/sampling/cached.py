@@ -1,22 +1,20 @@
 """The sampler for models that take the packed route."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from litpost.data.planning import Cutter
 from litpost.data.tree import PrefixTree
-from litpost.hardware import default_cache_bytes
-from litpost.models import LanguageModel
 from litpost.models.attention import LayerOptions, for_scores, run_backbone
 from litpost.models.tree_attention import TreeAttention
 from litpost.sampling.cache import Cache, pop_swapping
 from litpost.sampling.decode_attention import DecodeAttention
-from litpost.sampling.drafts import Draft, by_prompt, extend
-from litpost.sampling.interface import Completion, Request, SamplingRules
+from litpost.sampling.drafts import Draft, LocalSampler, by_prompt, extend
+from litpost.sampling.interface import SamplingRules
 from litpost.sampling.prepacking import prepacked
 
 
@@ -29,22 +27,12 @@ class _Prefilled:
     waiting: list[Draft]
 
 
-@dataclass
-class CachedSampler:
+class CachedSampler(LocalSampler):
     """Reads each distinct prompt once, and gives a finished row's slot to a waiting one."""
 
-    model: LanguageModel
-    tokenizer: PreTrainedTokenizerBase
-    pack_tokens: int
-    cache_bytes: int | None = None
-
-    @torch.inference_mode()
-    def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[Completion]:
-        drafts = [Draft(request) for request in requests]
-        if drafts:
-            with self.model.running() as model, prepacked(model, len(drafts)):
-                self._decode(model, drafts, rules)
-        return [draft.completion for draft in drafts]
+    def write(self, model: PreTrainedModel, drafts: list[Draft], rules: SamplingRules) -> None:
+        with prepacked(model, len(drafts)):
+            self._decode(model, drafts, rules)
 
     def _decode(self, model: PreTrainedModel, drafts: list[Draft], rules: SamplingRules) -> None:
         assert self.model.head is not None
@@ -53,8 +41,7 @@ class CachedSampler:
         prompt: _Prefilled | None = next(prompts)
         assert prompt is not None
         lengths = [len(group[0].prompt) for group in groups]
-        budget = self.cache_bytes or default_cache_bytes(self.model.device)
-        cache = Cache(prompt.keys_and_values, lengths, len(drafts), rules.max_new_tokens, budget)
+        cache = Cache(prompt.keys_and_values, lengths, len(drafts), rules.max_new_tokens, self.cache_budget)
         active: list[Draft] = []
         while active or prompt:
             hidden = [self._next_hidden(model, cache, active)] if active else []

@@ -1,14 +1,18 @@
 """Completions while they are being written."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from litpost.errors import require
+from litpost.hardware import default_cache_bytes
+from litpost.models import LanguageModel
 from litpost.sampling.choice import UNIFORMS_PER_TOKEN, choose
 from litpost.sampling.interface import Completion, Request, SamplingRules
 from litpost.sampling.stops import has_stopped
@@ -21,6 +25,32 @@ class Draft:
         self.random = generator(request.seed)
         self.completion = Completion()
         self.is_done = False
+
+
+@dataclass
+class LocalSampler(ABC):
+    """A sampler that runs the model in this process."""
+
+    model: LanguageModel
+    tokenizer: PreTrainedTokenizerBase
+    pack_tokens: int
+    cache_bytes: int | None = None
+
+    @torch.inference_mode()
+    def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[Completion]:
+        drafts = [Draft(request) for request in requests]
+        if drafts:
+            with self.model.decoding() as model:
+                self.write(model, drafts, rules)
+        return [draft.completion for draft in drafts]
+
+    @property
+    def cache_budget(self) -> int:
+        return self.cache_bytes or default_cache_bytes(self.model.device)
+
+    @abstractmethod
+    def write(self, model: PreTrainedModel, drafts: list[Draft], rules: SamplingRules) -> None:
+        """Extends each draft until it is done."""
 
 
 def by_prompt(drafts: Sequence[Draft]) -> list[list[Draft]]:

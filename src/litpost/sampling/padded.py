@@ -1,52 +1,36 @@
 """The sampler for models that take the padded route."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokenizerBase, StoppingCriteriaList
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
-from litpost.hardware import default_cache_bytes
-from litpost.models import LanguageModel
-from litpost.sampling.drafts import Draft, extend
-from litpost.sampling.interface import Completion, Request, SamplingRules
+from litpost.sampling.drafts import Draft, LocalSampler, extend
+from litpost.sampling.interface import SamplingRules
 
 
-@dataclass
-class PaddedSampler:
+class PaddedSampler(LocalSampler):
     """Lets `generate` keep the model's own kind of cache, while the tokens are chosen as everywhere else.
 
     A batch holds prompts of one length, because padding on the left leaks into some recurrent layers.
     """
 
-    model: LanguageModel
-    tokenizer: PreTrainedTokenizerBase
-    pack_tokens: int
-    cache_bytes: int | None = None
-
-    @torch.inference_mode()
-    def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[Completion]:
-        drafts = [Draft(request) for request in requests]
+    def write(self, model: PreTrainedModel, drafts: list[Draft], rules: SamplingRules) -> None:
         by_length: dict[int, list[Draft]] = {}
         for draft in drafts:
             by_length.setdefault(len(draft.prompt), []).append(draft)
-        cache_tokens = (self.cache_bytes or default_cache_bytes(self.model.device)) // self._token_bytes()
+        # An estimate from above: a key and a value as wide as the model, in every layer.
+        config = model.config.get_text_config()
+        token_bytes = 2 * config.num_hidden_layers * config.hidden_size * self.model.dtype.itemsize
+        cache_tokens = self.cache_budget // token_bytes
         for length, group in by_length.items():
             rows = max(min(self.pack_tokens // length, cache_tokens // (length + rules.max_new_tokens)), 1)
             for start in range(0, len(group), rows):
-                self._generate(group[start : start + rows], rules)
-        return [draft.completion for draft in drafts]
+                self._generate(model, group[start : start + rows], rules)
 
-    def _token_bytes(self) -> int:
-        """An estimate from above: a key and a value as wide as the model, in every layer."""
-        with self.model.running() as model:
-            config = model.config.get_text_config()
-        return 2 * config.num_hidden_layers * config.hidden_size * self.model.dtype.itemsize
-
-    def _generate(self, drafts: list[Draft], rules: SamplingRules) -> None:
+    def _generate(self, model: PreTrainedModel, drafts: list[Draft], rules: SamplingRules) -> None:
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
             rows = [row for row, draft in enumerate(drafts) if not draft.is_done]
             if rows:
@@ -58,13 +42,12 @@ class PaddedSampler:
             return torch.full((len(ids),), all(draft.is_done for draft in drafts), device=ids.device)
 
         ids = torch.from_numpy(np.stack([draft.prompt for draft in drafts])).to(self.model.device).long()
-        with self.model.running() as model:
-            # On the working copy, where it replaces the penalties and cut-offs that the model ships with.
-            model.generation_config = GenerationConfig(max_new_tokens=rules.max_new_tokens, use_cache=True)
-            model.generate(  # type: ignore[operator]
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                logits_processor=LogitsProcessorList([force_our_choice]),
-                stopping_criteria=StoppingCriteriaList([all_done]),
-                synced_gpus=False,
-            )
+        # On the working copy, where it replaces the penalties and cut-offs that the model ships with.
+        model.generation_config = GenerationConfig(max_new_tokens=rules.max_new_tokens, use_cache=True)
+        model.generate(  # type: ignore[operator]
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            logits_processor=LogitsProcessorList([force_our_choice]),
+            stopping_criteria=StoppingCriteriaList([all_done]),
+            synced_gpus=False,
+        )

@@ -1,0 +1,161 @@
+"""What GRPO and PPO share: rewards, minibatches and passes, and the old policy and the reference."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from litpost.algorithms.online import OnlineModule
+from litpost.data import Pack, TokenSequence, Update
+from litpost.data.planning import minibatches
+from litpost.errors import require, require_count
+from litpost.graders import Grader
+from litpost.graders.interface import GraderFunction
+from litpost.models.loading import ModelSource
+from litpost.objectives import Actions, Averaging, ClippedSurrogate, Overlong, PolicyLoss, Term
+from litpost.rollout import Trajectory
+from litpost.seeding import Purpose, derive_seed
+
+
+@dataclass(eq=False)
+class Experience:
+    """A trajectory as a loss needs it.
+
+    Attributes:
+        index: Its place in the step, the same on every rank.
+        reward: With any penalty for length. NaN if it is unscored.
+        per_token: Named arrays with a value for each sampled token, such as `advantages`.
+    """
+
+    index: int
+    sequences: Sequence[TokenSequence]
+    length: int
+    reward: float
+    is_trained: bool
+    per_token: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+
+
+def joined(pack: Pack[Experience], name: str) -> Tensor:
+    return pack.tensor(np.concatenate([item.per_token[name] for item in pack.items]))
+
+
+class PolicyGradientModule(OnlineModule):
+    """Trains on a rollout in one or more passes of minibatches.
+
+    Args:
+        actor: The model to train: a Hub name, a folder, or a loaded Transformers model.
+        graders: Functions with the signature of TRL's reward functions, or `Grader` objects.
+        kl_beta: The weight of the KL penalty. At 0 there is no reference model.
+        reference: The model that the KL is measured from. Defaults to the starting actor.
+        minibatch_size: Completions in one optimizer update. Defaults to all of a step's.
+        passes: How many times each completion is trained on.
+        policy_loss: Each token's loss. Defaults to `ClippedSurrogate`.
+        averaging: How those become one loss. Defaults to what suits `policy_loss`.
+        overlong: A penalty for completions that near or reach `max_new_tokens`.
+    """
+
+    def __init__(
+        self,
+        actor: ModelSource,
+        graders: list[Grader | GraderFunction],
+        kl_beta: float = 0.0,
+        reference: ModelSource | None = None,
+        minibatch_size: int | None = None,
+        passes: int = 1,
+        policy_loss: PolicyLoss | None = None,
+        averaging: Averaging | None = None,
+        overlong: Overlong | None = None,
+        **kwargs: Any,
+    ) -> None:
+        require(kl_beta >= 0, f"kl_beta must not be negative; got {kl_beta}.")
+        require(reference is None or kl_beta > 0, "reference cannot apply while kl_beta is 0.")
+        require_count("passes", passes)
+        if minibatch_size is not None:
+            require_count("minibatch_size", minibatch_size)
+        super().__init__(actor, graders, **kwargs)
+        self.kl_beta = kl_beta
+        self.minibatch_size = minibatch_size
+        self.passes = passes
+        self.policy_loss = policy_loss or ClippedSurrogate()
+        self.averaging = averaging or self.policy_loss.default_averaging
+        self.overlong = overlong or Overlong(penalty=0.0)
+        require(
+            self.overlong.ramp <= self.rules.max_new_tokens,
+            f"overlong's ramp of {self.overlong.ramp} tokens is longer than max_new_tokens.",
+        )
+        if kl_beta:
+            self.keep_reference(reference)
+
+    def experiences(self, trajectories: list[Trajectory]) -> list[Experience]:
+        penalties = [
+            self.overlong(each.sampled_tokens, each.finished, self.rules.max_new_tokens)
+            for each in trajectories
+        ]
+        if self.overlong.penalty:
+            self.record("overlong_penalty", penalties)
+        return [
+            Experience(
+                index,
+                each.sequences,
+                each.sampled_tokens,
+                each.reward - penalties[index],
+                is_trained=each.finished or self.overlong.train_truncated,
+            )
+            for index, each in enumerate(trajectories)
+        ]
+
+    def plan_passes(
+        self, experiences: list[Experience], step: int, needed: Callable[[Experience], bool] | None = None
+    ) -> list[list[Update[Experience]]]:
+        planner, trained = self.planner, [each for each in experiences if each.is_trained]
+        seeds = [derive_seed(Purpose.MINIBATCHES, step, number) for number in range(self.passes)]
+        return [
+            [planner.update(part, needed) for part in minibatches(trained, self.minibatch_size, seed)]
+            for seed in seeds
+        ]
+
+    def measure(
+        self,
+        first_pass: list[Update[Experience]],
+        read: Callable[[Pack[Experience], bool], dict[str, Tensor]],
+    ) -> None:
+        """Adds `read(pack, is_off_policy)` to `per_token`, on every rank, before any update.
+
+        The packs are those trained on, so equal weights round alike. In a single pass, the first update
+        runs on the policy that sampled, and needs no record of it.
+        """
+        measured = []
+        for number, update in enumerate(first_pass):
+            for pack in update.packs:
+                for name, values in read(pack, number > 0 or self.passes > 1).items():
+                    parts = values.cpu().split(pack.tokens_per_item)
+                    measured += [
+                        (item.index, name, part.numpy()) for item, part in zip(pack.items, parts, strict=True)
+                    ]
+        by_index = {item.index: item for update in first_pass for item in update.items}
+        for share in self.ranks.gather(measured):
+            for index, name, part in share:
+                by_index[index].per_token[name] = part
+
+    def kl_penalties(self, experience: Experience) -> NDArray[np.float32]:
+        """What each token's reward loses for straying from the reference."""
+        if "reference_log_probs" not in experience.per_token:
+            return np.zeros(experience.length, dtype=np.float32)
+        log_ratios = experience.per_token["old_log_probs"] - experience.per_token["reference_log_probs"]
+        self.record("kl", log_ratios)
+        self.record("kl_penalty", self.kl_beta * float(log_ratios.sum()))
+        return self.kl_beta * log_ratios
+
+    def actions(self, pack: Pack[Experience], log_probs: Tensor) -> Actions:
+        is_measured = "old_log_probs" in pack.items[0].per_token
+        old_log_probs = joined(pack, "old_log_probs") if is_measured else log_probs.detach()
+        return Actions(log_probs, old_log_probs, joined(pack, "advantages"), pack.tokens_per_item)
+
+    def policy_term(self, actions: Actions, added: Tensor | float = 0.0) -> Term:
+        """The policy loss, with `added` on each token."""
+        losses, clipped = self.policy_loss(actions)
+        self.record("clipped", clipped)
+        return self.averaging(losses + added, actions.lengths, self.rules.max_new_tokens)

@@ -1,0 +1,76 @@
+"""A row's columns, checked."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from litpost.data.chat import Message, Tools
+from litpost.errors import RowError
+
+Row = Mapping[str, Any]
+Content = str | list[Message]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+
+
+def has(row: Row, *names: str) -> bool:
+    # Arrow tables give None for a column that a row lacks.
+    return all(row.get(name) is not None for name in names)
+
+
+def no_layout(row: Row, expected: str) -> RowError:
+    found = ", ".join(repr(name) + ("" if has(row, name) else " (null)") for name in row) or "no columns"
+    return RowError(
+        f"it needs {expected}, but has {found}. Give other names with `columns`, as in {{prompt: question}}"
+    )
+
+
+def string_in(row: Row, name: str) -> str:
+    if not isinstance(row[name], str):
+        raise RowError(f"{name!r} must be a string, not {type(row[name]).__name__}")
+    return row[name]
+
+
+def number_in(row: Row, name: str) -> float:
+    if not isinstance(row[name], Real) or not abs(row[name]) < math.inf:
+        raise RowError(f"{name!r} must be a finite number, not {row[name]!r:.40}")
+    return float(row[name])
+
+
+def content_in(row: Row, name: str) -> Content:
+    return messages_in(row, name) if isinstance(row[name], list | tuple) else string_in(row, name)
+
+
+def as_turns(content: Content, role: str) -> list[Message]:
+    return [{"role": role, "content": content}] if isinstance(content, str) else content
+
+
+def tools_in(row: Row) -> Tools:
+    if row.get("chat_template_kwargs"):
+        raise RowError("it has its own 'chat_template_kwargs'. Only ChatData's, for all rows, are supported")
+    if has(row, "tools") and not isinstance(row["tools"], list):
+        raise RowError(f"'tools' must be a list of JSON schemas, not {type(row['tools']).__name__}")
+    return row.get("tools")
+
+
+def messages_in(row: Row, name: str) -> list[Message]:
+    if not isinstance(row[name], list | tuple) or not row[name]:
+        raise RowError(f"{name!r} must be a list of at least one message")
+    return [_message(message, f"message {number} of {name!r}") for number, message in enumerate(row[name], 1)]
+
+
+def _message(given: Any, where: str) -> Message:
+    if not isinstance(given, Mapping):
+        raise RowError(f"{where} must be an object with 'role' and 'content', not {type(given).__name__}")
+    message = {key: value for key, value in given.items() if value is not None}
+    # Templates print or drop an unknown role without complaint, and its text would never be trained.
+    if message.get("role") not in _ROLES:
+        raise RowError(f"{where} has the role {message.get('role')!r}; expected one of {', '.join(_ROLES)}")
+    if message.get("tool_calls"):
+        message.setdefault("content", "")
+    if not isinstance(message.get("content"), str):
+        raise RowError(f"{where} needs a string as its 'content'")
+    if message.get("weight", 1) != 1:
+        raise RowError(f"{where} has a 'weight', which is not supported")
+    return message
