@@ -18,15 +18,19 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.limit import Limit
-from benchmarks.workload import Workload, as_prompt, load_rows
+from benchmarks.workload import PAIRED, Workload, as_pair, as_prompt, load_rows
 from litpost.hardware import default_precision
 
-# TRL samples with `generate`, as the plain loop does.
+# TRL has no PPO, and samples with `generate`, as the plain loop does.
 TASKS = {
     "sft": ("litpost", "trl", "plain"),
+    "dpo": ("litpost", "trl", "plain"),
+    "reward": ("litpost", "trl", "plain"),
     "grpo": ("litpost", "trl", "plain"),
-    "sampling": ("litpost", "plain"),
+    "ppo": ("litpost", "plain"),
+    "sampling": ("litpost", "litpost_lora", "plain"),
 }
+CONTENDERS = sorted({name for names in TASKS.values() for name in names})
 
 
 @dataclass
@@ -34,9 +38,12 @@ class Record:
     """One contender's timed steps on one task, over all rounds."""
 
     rates: list[float] = field(default_factory=list)
-    shares: list[float] = field(default_factory=list)
+    steps: list[tuple[Workload, int, list[int], float]] = field(default_factory=list)
     startups: list[float] = field(default_factory=list)
     peak_bytes: int = 0
+
+    def share_of(self, limit: Limit) -> float:
+        return statistics.median(limit.seconds(*work) / seconds for *work, seconds in self.steps)
 
 
 def parse_options() -> argparse.Namespace:
@@ -49,10 +56,10 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--contenders", nargs="+", choices=TASKS["sft"], default=TASKS["sft"])
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--rounds", type=int, default=2, help="processes for each contender, taken in turns")
     parser.add_argument("--steps", type=int, default=3, help="timed steps in each, after one to warm up")
-    parser.add_argument("--rows", type=int, default=16, help="in an SFT step")
+    parser.add_argument("--rows", type=int, default=16, help="sequences in an SFT, DPO, reward or PPO step")
     parser.add_argument("--prompts", type=int, default=4, help="in a GRPO or sampling step")
     parser.add_argument("--group-size", type=int, default=8)
     parser.add_argument("--max-new-tokens", type=int, default=256)
@@ -63,7 +70,7 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def run(contender: str, workload: Workload, limit: Limit, record: Record) -> None:
+def run(contender: str, workload: Workload, record: Record) -> None:
     with TemporaryDirectory() as folder:
         given, returned = Path(folder, "workload.json"), Path(folder, "result.json")
         given.write_text(json.dumps(asdict(workload)))
@@ -83,12 +90,12 @@ def run(contender: str, workload: Workload, limit: Limit, record: Record) -> Non
         tokens = sum(completions) or sum(len(ids) for ids, _ in workload.encoded[step])
         seconds = ends[step] - ends[step - 1]
         record.rates.append(tokens / seconds)
-        record.shares.append(limit.seconds(workload, step, completions) / seconds)
+        record.steps.append((workload, step, completions, seconds))
     record.startups.append(result["started"] - launched)
     record.peak_bytes = max(record.peak_bytes, result["peak_bytes"])
 
 
-def as_table(records: dict[str, dict[str, Record]]) -> Table:
+def as_table(records: dict[str, dict[str, Record]], limit: Limit) -> Table:
     table = Table("Task", "Contender", box=box.MARKDOWN)
     for name in ("Tokens/s", "Range", "litpost is", "Of the limit", "Peak GB", "Start-up s"):
         table.add_column(name, justify="right")
@@ -101,7 +108,7 @@ def as_table(records: dict[str, dict[str, Record]]) -> Table:
                 f"{rates[name]:.0f}",
                 f"{min(record.rates):.0f}-{max(record.rates):.0f}",
                 f"{rates['litpost'] / rates[name]:.2f}x" if "litpost" in rates and name != "litpost" else "",
-                f"{statistics.median(record.shares):.0%}",
+                f"{record.share_of(limit):.0%}",
                 f"{record.peak_bytes / 1e9:.1f}",
                 f"{statistics.median(record.startups):.0f}",
             )
@@ -118,16 +125,22 @@ def main() -> None:
 
     records: dict[str, dict[str, Record]] = {}
     for task in options.tasks:
-        workload = Workload(task, options.model, device, bf16, options.group_size, options.max_new_tokens, 0)
+        group_size = 1 if task == "ppo" else options.group_size
+        workload = Workload(task, options.model, device, bf16, group_size, options.max_new_tokens, 0)
         if task == "sft":
             workload.fill(rows, options.steps + 1, options.rows)
+        elif task in PAIRED:
+            pairs = [as_pair(row, rows[index - 1]) for index, row in enumerate(rows)]
+            workload.fill(pairs, options.steps + 1, options.rows // 2)
         else:
-            workload.fill([as_prompt(row) for row in rows], options.steps + 1, options.prompts)
+            size = options.rows if task == "ppo" else options.prompts
+            workload.fill([as_prompt(row) for row in rows], options.steps + 1, size)
         records[task] = {name: Record() for name in TASKS[task] if name in options.contenders}
         for _ in range(options.rounds):
             for name, record in records[task].items():
                 micro_batch_rows = options.trl_rows if name == "trl" else options.plain_rows
-                run(name, replace(workload, micro_batch_rows=micro_batch_rows), limit, record)
+                limit.measure()
+                run(name, replace(workload, micro_batch_rows=micro_batch_rows), record)
                 latest = ", ".join(f"{rate:.0f}" for rate in record.rates[-options.steps :])
                 print(f"{task}, {name}: {latest} tokens/s", file=sys.stderr, flush=True)
 
@@ -137,7 +150,7 @@ def main() -> None:
         f"Measured: {limit.flops / 1e9:.0f} GFLOP/s in matrix products, {limit.bandwidth / 1e9:.0f} GB/s read"
     )
     print(", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl")))
-    Console(width=120).print(as_table(records))
+    Console(width=120).print(as_table(records, limit))
 
 
 if __name__ == "__main__":

@@ -24,29 +24,34 @@ class Limit:
     """Counts matrix products only, with shared prefixes once and the head on trained tokens."""
 
     def __init__(self, model: str, device: str, bf16: bool) -> None:
-        dtype = torch.bfloat16 if bf16 else torch.float32
-        size = 1024 if device == "cpu" else 8192
-        left, right, product = torch.randn(3, size, size, device=device).to(dtype)
-        self.flops = 2 * size**3 / best_seconds(lambda: torch.mm(left, right.T, out=product), 100)
-        block = torch.ones(1 << 28, device=device)
-        self.bandwidth = block.nbytes / best_seconds(block.sum)
-
+        self.device, self.dtype = device, torch.bfloat16 if bf16 else torch.float32
+        self.flops = self.bandwidth = 0.0
         config = AutoConfig.from_pretrained(model)
         with torch.device("meta"):
             skeleton = AutoModelForCausalLM.from_config(config)
         self.head = skeleton.get_output_embeddings().weight.numel()
         self.body = skeleton.base_model.num_parameters(exclude_embeddings=True)
-        self.weight_bytes = (self.head + self.body) * dtype.itemsize
+        self.weight_bytes = (self.head + self.body) * self.dtype.itemsize
         text = config.get_text_config()
         head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         self.per_pair = 2 * text.num_hidden_layers * text.num_attention_heads * head_size
+
+    def measure(self) -> None:
+        """The best of all calls stands, since a shared machine has slow moments."""
+        size = 1024 if self.device == "cpu" else 8192
+        left, right, product = torch.randn(3, size, size, device=self.device).to(self.dtype)
+        seconds = best_seconds(lambda: torch.mm(left, right.T, out=product), 100)
+        self.flops = max(self.flops, 2 * size**3 / seconds)
+        block = torch.ones(1 << 28, device=self.device)
+        self.bandwidth = max(self.bandwidth, block.nbytes / best_seconds(block.sum))
 
     def seconds(self, workload: Workload, step: int, completions: list[int]) -> float:
         batch = workload.encoded[step]
         positions = PrefixTree([as_ids(ids) for ids, _ in batch]).positions
         given = self._forward(len(positions), int(positions.sum()), sum(sum(trained) for _, trained in batch))
-        if workload.task == "sft":
-            return 3 * given
+        # In forward passes. A backward pass is two, and DPO's reference one.
+        if passes := {"sft": 3, "dpo": 4, "reward": 3}.get(workload.task):
+            return passes * given
         prompts = [len(ids) for ids, _ in batch for _ in range(workload.group_size)]
         decoding = written = 0.0
         for offset in range(max(completions)):
@@ -58,7 +63,10 @@ class Limit:
             products = self._forward(len(contexts), sum(contexts), len(contexts))
             written += products
             decoding += max(products, self.weight_bytes / self.bandwidth)
-        return given + decoding + (3 * (given + written) if workload.task == "grpo" else 0)
+        # PPO also runs the old policy and the reference once, and a critic with no head four times.
+        passes = {"sampling": 0, "grpo": 3, "ppo": 9}[workload.task]
+        saved = 4 * self._forward(0, 0, sum(completions)) if workload.task == "ppo" else 0
+        return given + decoding + passes * (given + written) - saved
 
     def _forward(self, tokens: int, attended_pairs: int, predicted: int) -> float:
         return 2 * (tokens * self.body + attended_pairs * self.per_pair + predicted * self.head) / self.flops

@@ -10,15 +10,19 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from litpost.data import ChatFormat, Demonstration, Prompt
+from litpost.data import ChatFormat, Demonstration, Pair, Prompt, Rating
 from litpost.data.sources import Source, renamed
 
 LEARNING_RATE = 1e-6
+BETA = 0.1  # DPO's, and the weight of PPO's KL penalty.
+PAIRED = ("dpo", "reward")
+
+Encoded = tuple[list[int], list[bool]]
 
 
 @dataclass
 class Workload:
-    """`batches` holds each step's rows; `encoded` holds the same rows as (ids, trained) lists."""
+    """`batches` holds each step's rows; `encoded` holds them as (ids, trained) lists, two for a pair."""
 
     task: str
     model: str
@@ -28,7 +32,7 @@ class Workload:
     max_new_tokens: int
     micro_batch_rows: int
     batches: list[list[dict]] = field(default_factory=list)
-    encoded: list[list[tuple[list[int], list[bool]]]] = field(default_factory=list)
+    encoded: list[list[Encoded]] = field(default_factory=list)
 
     @property
     def rows(self) -> list[dict]:
@@ -41,21 +45,28 @@ class Workload:
                 "There are fewer rows than a batch, and litpost would compute repeated ones once."
             )
         chat = ChatFormat(AutoTokenizer.from_pretrained(self.model))
-        pairs = ((row, tokens) for row in itertools.cycle(rows) for tokens in self._encode(row, chat))
+        pairs = ((row, self._encode(row, chat)) for row in itertools.cycle(rows))
         for _ in range(steps):
-            batch = sorted(itertools.islice(pairs, batch_size), key=lambda pair: len(pair[1][0]))
+            batch = sorted(
+                itertools.islice(pairs, batch_size), key=lambda pair: max(len(ids) for ids, _ in pair[1])
+            )
             self.batches.append([row for row, _ in batch])
-            self.encoded.append([tokens for _, tokens in batch])
+            self.encoded.append([tokens for _, sides in batch for tokens in sides])
 
-    def _encode(self, row: dict, chat: ChatFormat) -> list[tuple[list[int], list[bool]]]:
-        if self.task != "sft":
+    def _encode(self, row: dict, chat: ChatFormat) -> list[Encoded]:
+        if self.task == "reward":
+            return [
+                (each.inputs.tolist(), [])
+                for each in Rating.from_row(row, chat, chat.tokenizer.pad_token_id).sequences
+            ]
+        if self.task not in ("sft", "dpo"):
             return [(Prompt.from_row(row, chat).ids.tolist(), [])]
-        sequences = Demonstration.from_row(row, chat).sequences
-        if len(sequences) > 1:
+        sequences = (Pair if self.task == "dpo" else Demonstration).from_row(row, chat).sequences
+        if len(sequences) > 1 + (self.task == "dpo"):
             raise SystemExit(
                 "This template splits conversations, so the contenders would train on other tokens."
             )
-        return [(sequences[0].ids.tolist(), sequences[0].trained.tolist())]
+        return [(each.ids.tolist(), each.trained.tolist()) for each in sequences]
 
 
 def load_rows(data: str, subset: str | None, split: str, columns: dict[str, str], seed: int) -> list[dict]:
@@ -68,6 +79,17 @@ def load_rows(data: str, subset: str | None, split: str, columns: dict[str, str]
         rows = list(load_dataset(data, subset, split=split))
     random.Random(seed).shuffle(rows)
     return [dict(renamed(row, columns)) for row in rows]
+
+
+def as_pair(row: dict, other: dict) -> dict:
+    """A row that is no pair rejects another row's completion."""
+    if "chosen" in row:
+        return row
+    if "completion" in row:
+        return {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other["completion"]}
+    if "messages" in row:
+        return {"chosen": row["messages"], "rejected": [*row["messages"][:-1], other["messages"][-1]]}
+    raise SystemExit("Pairs need a 'chosen', 'completion' or 'messages' column. Use --columns or --tasks.")
 
 
 def as_prompt(row: dict) -> dict:

@@ -1,1 +1,1 @@
-"""Each module has a function for each task that it can do: `sft`, `grpo` or `sampling`."""
+"""Each module has a function for each task that it can do, named after the task."""

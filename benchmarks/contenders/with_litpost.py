@@ -3,13 +3,15 @@
 import lightning as L
 import torch
 
-from benchmarks.workload import LEARNING_RATE, Stopwatch, Workload
-from litpost import GRPO, SFT, ChatData
+from benchmarks.workload import BETA, LEARNING_RATE, Stopwatch, Workload
+from litpost import DPO, GRPO, PPO, SFT, ChatData, RewardModeling
 from litpost.algorithms import PostTrainingModule
 from litpost.data import ChatFormat
 from litpost.data.sequences import as_ids
 from litpost.hardware import default_micro_batch_tokens, keep_freed_memory
-from litpost.models import LanguageModel, load_model, load_tokenizer
+from litpost.models import LanguageModel, load_tokenizer
+from litpost.models.roles import load_trainable
+from litpost.models.working_copy import narrow_frozen_weights
 from litpost.sampling import Request, SamplingRules, declared_stop_ids, sampler_for
 
 
@@ -43,17 +45,33 @@ def sft(workload: Workload, stopwatch: Stopwatch) -> None:
     fit(SFT(workload.model, lr=LEARNING_RATE), workload, stopwatch)
 
 
+def dpo(workload: Workload, stopwatch: Stopwatch) -> None:
+    fit(DPO(workload.model, BETA, lr=LEARNING_RATE), workload, stopwatch)
+
+
+def reward(workload: Workload, stopwatch: Stopwatch) -> None:
+    fit(RewardModeling(workload.model, lr=LEARNING_RATE), workload, stopwatch)
+
+
+def ppo(workload: Workload, stopwatch: Stopwatch) -> None:
+    """With no warm-up, in which the actor would not train."""
+    settings = {"max_new_tokens": workload.max_new_tokens, "kl_beta": BETA, "critic_warmup": 0}
+    fit(PPO(workload.model, [stopwatch.reward], lr=LEARNING_RATE, **settings), workload, stopwatch)
+
+
 def grpo(workload: Workload, stopwatch: Stopwatch) -> None:
     sizes = {"group_size": workload.group_size, "max_new_tokens": workload.max_new_tokens}
     fit(GRPO(workload.model, [stopwatch.reward], lr=LEARNING_RATE, **sizes), workload, stopwatch)
 
 
-def sampling(workload: Workload, stopwatch: Stopwatch) -> None:
+def sampling(workload: Workload, stopwatch: Stopwatch, lora: bool = False) -> None:
     """Each rollout pays for a refresh of the sampler's weights, as it does in training."""
     keep_freed_memory()
-    actor = load_model(workload.model, "actor").to(workload.device)
+    actor = load_trainable(workload.model, "actor", lora, classifier=False).to(workload.device)
     chat = ChatFormat(load_tokenizer(None, workload.model))
-    model = LanguageModel(actor, torch.bfloat16 if workload.bf16 else torch.float32)
+    dtype = torch.bfloat16 if workload.bf16 else torch.float32
+    narrow_frozen_weights(actor, dtype)
+    model = LanguageModel(actor, dtype)
     sampler = sampler_for(model, chat.tokenizer, default_micro_batch_tokens(actor.device))
     rules = SamplingRules(workload.max_new_tokens, stop_ids=declared_stop_ids(actor, chat))
     stopwatch.start()

@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModel, AutoModelForCausalLM, PreTrainedModel
 
-from benchmarks.workload import LEARNING_RATE, Stopwatch, Workload
+from benchmarks.workload import BETA, LEARNING_RATE, PAIRED, Encoded, Stopwatch, Workload
 
 # Ids, and the weight of each one's negative log-probability in the loss.
 Weighted = tuple[list[int], list[float]]
@@ -19,23 +20,68 @@ def padded(rows: list[list], device: str, side: str = "right") -> Tensor:
     return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_side=side).to(device)
 
 
+def load_frozen(workload: Workload) -> PreTrainedModel:
+    return load(workload, torch.bfloat16 if workload.bf16 else torch.float32).requires_grad_(False)
+
+
+def autocast(workload: Workload) -> torch.autocast:
+    return torch.autocast(workload.device, torch.bfloat16, enabled=workload.bf16)
+
+
+def micro_batches(rows: list, workload: Workload) -> list[list]:
+    size = workload.micro_batch_rows + workload.micro_batch_rows % 2 * (workload.task in PAIRED)
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def columns(rows: list[Weighted] | list[Encoded], workload: Workload) -> tuple[Tensor, Tensor]:
+    """The ids, and the weights of all but the first."""
+    ids, weights = (padded([row[column] for row in rows], workload.device) for column in (0, 1))
+    return ids, weights[:, 1:].float()
+
+
+def log_probs(model: PreTrainedModel, ids: Tensor, workload: Workload) -> Tensor:
+    with autocast(workload):
+        logits = model(ids[:, :-1], use_cache=False).logits  # Padding on the right needs no mask.
+    losses = torch.nn.functional.cross_entropy(
+        logits.flatten(0, 1).float(), ids[:, 1:].flatten(), reduction="none"
+    )
+    return -losses.view(len(ids), -1)
+
+
+class Scorer(torch.nn.Module):
+    """One number at each token: a reward model, or a critic."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.workload = workload
+        self.backbone = AutoModel.from_pretrained(workload.model, dtype=torch.float32)
+        self.head = torch.nn.Linear(self.backbone.config.hidden_size, 1)
+        self.to(workload.device)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        with autocast(self.workload):
+            states = self.backbone(ids, use_cache=False).last_hidden_state
+        return self.head(states.float())[..., 0]
+
+
+def adamw(model: torch.nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
+
+
+def step(optimizer: torch.optim.Optimizer) -> None:
+    torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def update(
     model: PreTrainedModel, optimizer: torch.optim.Optimizer, rows: list[Weighted], workload: Workload
 ) -> None:
-    rows = sorted(rows, key=lambda row: len(row[0]))
     count = sum(weight != 0 for _, weights in rows for weight in weights)
-    for start in range(0, len(rows), workload.micro_batch_rows):
-        part = rows[start : start + workload.micro_batch_rows]
-        ids, weights = (padded([row[column] for row in part], workload.device) for column in (0, 1))
-        with torch.autocast(workload.device, torch.bfloat16, enabled=workload.bf16):
-            logits = model(ids[:, :-1], use_cache=False).logits  # Padding on the right needs no mask.
-        losses = torch.nn.functional.cross_entropy(
-            logits.flatten(0, 1).float(), ids[:, 1:].flatten(), reduction="none"
-        )
-        (losses @ weights[:, 1:].flatten().float() / count).backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
+    for part in micro_batches(sorted(rows, key=lambda row: len(row[0])), workload):
+        ids, weights = columns(part, workload)
+        (-(log_probs(model, ids, workload) * weights).sum() / count).backward()
+    step(optimizer)
 
 
 def sample(model: PreTrainedModel, prompts: list[list[int]], workload: Workload) -> list[list[int]]:
@@ -48,27 +94,94 @@ def sample(model: PreTrainedModel, prompts: list[list[int]], workload: Workload)
     return [row[: next((at + 1 for at, id_ in enumerate(row) if id_ in stops), len(row))] for row in rows]
 
 
-def groups(batch: list[tuple[list[int], list[bool]]], workload: Workload) -> list[list[int]]:
+def groups(batch: list[Encoded], workload: Workload) -> list[list[int]]:
     return [ids for ids, _ in batch for _ in range(workload.group_size)]
 
 
 def sft(workload: Workload, stopwatch: Stopwatch) -> None:
     model = load(workload)
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
+    optimizer = adamw(model)
     stopwatch.start()
     for batch in workload.encoded:
         update(model, optimizer, [(ids, [float(on) for on in trained]) for ids, trained in batch], workload)
         stopwatch.lap()
 
 
-def grpo(workload: Workload, stopwatch: Stopwatch) -> None:
-    """With one update for each rollout the ratio is 1, and the gradient is that of weighted likelihood."""
-    model = load(workload)
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
+def dpo(workload: Workload, stopwatch: Stopwatch) -> None:
+    model, reference = load(workload), load_frozen(workload)
+    optimizer = adamw(model)
+    stopwatch.start()
+    for batch in workload.encoded:
+        for part in micro_batches(batch, workload):
+            ids, trained = columns(part, workload)
+            ratios = ((log_probs(model, ids, workload) - log_probs(reference, ids, workload)) * trained).sum(
+                1
+            )
+            (-logsigmoid(BETA * (ratios[::2] - ratios[1::2])).sum() / (len(batch) // 2)).backward()
+        step(optimizer)
+        stopwatch.lap()
+
+
+def reward(workload: Workload, stopwatch: Stopwatch) -> None:
+    model = Scorer(workload)
+    optimizer = adamw(model)
+    stopwatch.start()
+    for batch in workload.encoded:
+        for part in micro_batches([ids for ids, _ in batch], workload):
+            scores = model(padded(part, workload.device))[range(len(part)), [len(ids) - 1 for ids in part]]
+            (-logsigmoid(scores[::2] - scores[1::2]).sum() / (len(batch) // 2)).backward()
+        step(optimizer)
+        stopwatch.lap()
+
+
+def ppo(workload: Workload, stopwatch: Stopwatch) -> None:
+    """One update for each rollout, so neither clip acts. The discount is 1 and lambda 0.95."""
+    model, reference, critic = load(workload), load_frozen(workload), Scorer(workload)
+    optimizers = adamw(model), adamw(critic)
     stopwatch.start()
     for batch in workload.encoded:
         prompts = groups(batch, workload)
-        with torch.autocast(workload.device, torch.bfloat16, enabled=workload.bf16):
+        with autocast(workload):
+            completions = sample(model, prompts, workload)
+        rows = [
+            (prompt + completion, [0.0] * len(prompt) + [1.0] * len(completion), score)
+            for prompt, completion, score in zip(
+                prompts, completions, stopwatch.reward(completions), strict=True
+            )
+        ]
+        parts = []
+        for part in micro_batches(sorted(rows, key=lambda row: len(row[0])), workload):
+            ids, mask = columns(part, workload)
+            with torch.no_grad():
+                old, values = log_probs(model, ids, workload), critic(ids[:, :-1]) * mask
+                rewards = -BETA * (old - log_probs(reference, ids, workload)) * mask
+            rewards[range(len(part)), [len(row[0]) - 2 for row in part]] += rewards.new_tensor(
+                [row[2] for row in part]
+            )
+            advantages = rewards + torch.nn.functional.pad(values[:, 1:], (0, 1)) - values
+            for place in reversed(range(ids.shape[1] - 2)):
+                advantages[:, place] += 0.95 * advantages[:, place + 1]
+            parts.append((ids, mask, old, advantages, rewards.flip(1).cumsum(1).flip(1)))
+        trained = torch.cat([advantages[mask > 0] for _, mask, _, advantages, _ in parts])
+        for ids, mask, old, advantages, returns in parts:
+            gains = (
+                (log_probs(model, ids, workload) - old).exp() * (advantages - trained.mean()) / trained.std()
+            )
+            (-(gains * mask).sum() / len(trained)).backward()
+            (0.05 * ((critic(ids[:, :-1]) - returns).square() * mask).sum() / len(trained)).backward()
+        for optimizer in optimizers:
+            step(optimizer)
+        stopwatch.lap()
+
+
+def grpo(workload: Workload, stopwatch: Stopwatch) -> None:
+    """With one update for each rollout the ratio is 1, and the gradient is that of weighted likelihood."""
+    model = load(workload)
+    optimizer = adamw(model)
+    stopwatch.start()
+    for batch in workload.encoded:
+        prompts = groups(batch, workload)
+        with autocast(workload):
             completions = sample(model, prompts, workload)
         rewards = torch.tensor(stopwatch.reward(completions)).view(len(batch), -1)
         advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
@@ -84,7 +197,7 @@ def grpo(workload: Workload, stopwatch: Stopwatch) -> None:
 
 def sampling(workload: Workload, stopwatch: Stopwatch) -> None:
     """`generate` at its best, with the weights stored in the compute type."""
-    model = load(workload, torch.bfloat16 if workload.bf16 else torch.float32)
+    model = load_frozen(workload)
     stopwatch.start()
     for batch in workload.encoded:
         stopwatch.reward(sample(model, groups(batch, workload), workload))

@@ -1,12 +1,25 @@
 """TRL, tuned: no activation checkpointing, and small micro-batches of rows of like length."""
 
+from collections.abc import Callable
+from functools import partial
 from tempfile import TemporaryDirectory
 
 from datasets import Dataset
 from transformers import TrainerCallback
-from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import (
+    DPOConfig,
+    DPOTrainer,
+    GRPOConfig,
+    GRPOTrainer,
+    RewardConfig,
+    RewardTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
 
-from benchmarks.workload import LEARNING_RATE, Stopwatch, Workload
+from benchmarks.workload import BETA, LEARNING_RATE, PAIRED, Encoded, Stopwatch, Workload
+
+IN_ORDER_AND_WHOLE = {"train_sampling_strategy": "sequential", "max_length": None}
 
 
 class Laps(TrainerCallback):
@@ -20,20 +33,35 @@ class Laps(TrainerCallback):
         self.stopwatch.lap()
 
 
-def settings(workload: Workload, sequences_per_step: int, folder: str) -> dict:
-    rows = max(size for size in range(1, workload.micro_batch_rows + 1) if sequences_per_step % size == 0)
+def settings(workload: Workload, rows_per_step: int, folder: str) -> dict:
+    most = max(workload.micro_batch_rows // 2, 1) if workload.task in PAIRED else workload.micro_batch_rows
+    rows = max(size for size in range(1, most + 1) if rows_per_step % size == 0)
     return {
         "output_dir": folder,
         "max_steps": len(workload.batches),
         "learning_rate": LEARNING_RATE,
         "per_device_train_batch_size": rows,
-        "gradient_accumulation_steps": sequences_per_step // rows,
+        "gradient_accumulation_steps": rows_per_step // rows,
         "use_cpu": workload.device == "cpu",
         "bf16": workload.bf16,
         "activation_checkpointing": False,
         "save_strategy": "no",
-        "shuffle_dataset": False,
-    }
+    } | ({"shuffle_dataset": False} if workload.task == "grpo" else IN_ORDER_AND_WHOLE)
+
+
+def train(
+    trainer: Callable, config: Callable, rows: list[dict], workload: Workload, stopwatch: Stopwatch
+) -> None:
+    rows_per_step = len(workload.batches[0]) * (workload.group_size if workload.task == "grpo" else 1)
+    with TemporaryDirectory() as folder:
+        arguments = config(**settings(workload, rows_per_step, folder))
+        trainer(
+            workload.model, args=arguments, train_dataset=Dataset.from_list(rows), callbacks=[Laps(stopwatch)]
+        ).train()
+
+
+def pairs(workload: Workload) -> list[tuple[Encoded, Encoded]]:
+    return [pair for batch in workload.encoded for pair in zip(batch[::2], batch[1::2], strict=True)]
 
 
 def sft(workload: Workload, stopwatch: Stopwatch) -> None:
@@ -42,28 +70,32 @@ def sft(workload: Workload, stopwatch: Stopwatch) -> None:
         for batch in workload.encoded
         for ids, trained in batch
     ]
-    with TemporaryDirectory() as folder:
-        config = SFTConfig(
-            **settings(workload, len(workload.batches[0]), folder),
-            train_sampling_strategy="sequential",
-            max_length=None,
+    train(SFTTrainer, SFTConfig, rows, workload, stopwatch)
+
+
+def dpo(workload: Workload, stopwatch: Stopwatch) -> None:
+    class Tokenised(DPOTrainer):
+        def _prepare_dataset(self, dataset: Dataset, *_: object) -> Dataset:
+            return dataset
+
+    rows = []
+    for (chosen, trained), (rejected, _) in pairs(workload):
+        start = trained.index(True)
+        rows.append(
+            {"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
         )
-        SFTTrainer(
-            workload.model, config, train_dataset=Dataset.from_list(rows), callbacks=[Laps(stopwatch)]
-        ).train()
+    train(Tokenised, partial(DPOConfig, beta=BETA), rows, workload, stopwatch)
+
+
+def reward(workload: Workload, stopwatch: Stopwatch) -> None:
+    rows = [
+        {"chosen_ids": chosen, "rejected_ids": rejected} for (chosen, _), (rejected, _) in pairs(workload)
+    ]
+    train(RewardTrainer, RewardConfig, rows, workload, stopwatch)
 
 
 def grpo(workload: Workload, stopwatch: Stopwatch) -> None:
-    with TemporaryDirectory() as folder:
-        config = GRPOConfig(
-            **settings(workload, len(workload.batches[0]) * workload.group_size, folder),
-            num_generations=workload.group_size,
-            max_completion_length=workload.max_new_tokens,
-        )
-        GRPOTrainer(
-            workload.model,
-            reward_funcs=[stopwatch.reward],
-            args=config,
-            train_dataset=Dataset.from_list(workload.rows),
-            callbacks=[Laps(stopwatch)],
-        ).train()
+    config = partial(
+        GRPOConfig, num_generations=workload.group_size, max_completion_length=workload.max_new_tokens
+    )
+    train(partial(GRPOTrainer, reward_funcs=[stopwatch.reward]), config, workload.rows, workload, stopwatch)

@@ -17,8 +17,8 @@ def test_every_contender_runs_every_task(model_folder, pytestconfig):
         line.replace(" ", "").split("|")[1:-1] for line in result.stdout.splitlines() if "|" in line
     ]
     assert [tuple(row[:2]) for row in rows] == [
-        *((task, contender) for task in ("sft", "grpo") for contender in ("litpost", "trl", "plain")),
-        ("sampling", "litpost"),
-        ("sampling", "plain"),
+        *((task, name) for task in ("sft", "dpo", "reward", "grpo") for name in ("litpost", "trl", "plain")),
+        *(("ppo", name) for name in ("litpost", "plain")),
+        *(("sampling", name) for name in ("litpost", "litpost_lora", "plain")),
     ]
     assert all(row[4].endswith("x") == (row[1] != "litpost") for row in rows)
