@@ -1,14 +1,33 @@
 """The documentation's examples, run on a tiny model."""
 
+import inspect
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from litpost import ChatData
-from tests.support import fit, plain_log_probs, uneven_chats
+from litpost.objectives import Overlong
+from tests.support import (
+    assert_close_in_norm,
+    dpo,
+    fit,
+    gradient_of,
+    grpo,
+    kto,
+    labelled,
+    low_ids,
+    pairs,
+    plain_log_probs,
+    ppo,
+    prompts,
+    rated,
+    reward_modeling,
+    sft,
+    uneven_chats,
+)
 from tests.tiny import tiny_model
 
 ROOT = Path(__file__).parents[1]
@@ -28,14 +47,46 @@ def test_the_readmes_program_trains_and_exports(model_folder):
     )
 
 
-def test_the_added_algorithm_has_its_stated_loss(model_folder):
-    module, rows = run_example("docs/architecture.md", model_folder)["DFT"](model_folder), uneven_chats()
-    history = fit(module, ChatData(rows, batch_size=len(rows)), steps=1)
-    sequences = [module.encode(row, module.chat).sequences[0] for row in rows]
-    log_probs = torch.cat([plain_log_probs(tiny_model(), sequence) for sequence in sequences])
-    assert history.series("train/loss") == pytest.approx(
-        [-(log_probs.exp() * log_probs).mean().item()], rel=1e-5
-    )
+def test_the_added_algorithm_is_short_and_has_its_stated_loss(model_folder):
+    page = "docs/new-algorithm.md"
+    assert (ROOT / page).read_text(encoding="utf-8").split("```")[1].count("\n") < 60
+    module = run_example(page, model_folder)["BestOfN"](model_folder, [low_ids], samples=3, max_new_tokens=6)
+    history = fit(module, prompts(4), steps=1)
+    [rollout], model = history.rollouts, tiny_model()
+    best = [max(rollout[start : start + 3], key=lambda each: each.reward) for start in range(0, 12, 3)]
+    loss = -torch.cat([plain_log_probs(model, each.sequences[0]) for each in best]).mean()
+    assert history.series("train/loss") == pytest.approx([loss.item()], rel=1e-5)
+    assert_close_in_norm(history.gradients[0], gradient_of(loss, model), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("page", "module", "rows"),
+    [
+        ("sft", sft, uneven_chats),
+        ("dpo", dpo, pairs),
+        ("kto", kto, labelled),
+        ("reward-modeling", reward_modeling, rated),
+        (
+            "grpo",
+            partial(grpo, kl_beta=0.1, kl_in_reward=True, resampling_rounds=1, overlong=Overlong()),
+            prompts,
+        ),
+        ("ppo", partial(ppo, entropy_bonus=0.1, critic_warmup=0), prompts),
+    ],
+)
+def test_every_option_and_metric_is_documented(page, module, rows):
+    pages = [page, "training", *["online"] * (rows is prompts)]
+    text = "".join((ROOT / f"docs/{name}.md").read_text(encoding="utf-8") for name in pages)
+    module = module()
+    logged = {
+        name.removeprefix("train/").replace("low_ids", "NAME")
+        for name in fit(module, rows(), steps=1).metrics[0]
+        if name.startswith("train/")
+    }
+    ours = [kind for kind in type(module).__mro__ if kind.__module__.startswith("litpost")]
+    options = {name for kind in ours for name in inspect.signature(kind).parameters} - {"kwargs"}
+    assert {name for name in logged if f"train/{name}`" not in text} == set()
+    assert {name for name in options if f"`{name}`" not in text} == set()
 
 
 @pytest.mark.parametrize(
