@@ -8,7 +8,6 @@ model:
   class_path: DPO
   init_args:
     actor: HuggingFaceTB/SmolLM2-135M-Instruct
-    beta: 0.1
     preference_loss: Sigmoid
 data:
   train: examples/preferences.jsonl

@@ -23,6 +23,15 @@ class Ranks:
         dist.all_gather_object(values, value)
         return values
 
+    def wait_for_first(self, event: str) -> None:
+        """Returns once the first rank has come this far. That rank never waits, so it may call this alone."""
+        if self.count > 1 and dist.is_initialized() and (world := dist.group.WORLD):
+            store = world.get_group_store()
+            key = f"litpost/{event}/done/{store.add(f'litpost/{event}/{self.index}', 1)}"
+            if self.index == 0:
+                store.set(key, "")
+            store.wait([key])
+
     def share(self, items: list[T]) -> list[T]:
         """This rank's run of neighbouring items. The runs differ in length by at most one."""
         return items[len(items) * self.index // self.count : len(items) * (self.index + 1) // self.count]

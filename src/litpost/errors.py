@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
 
 
 class UsageError(ValueError):
@@ -29,11 +29,22 @@ def require_count(name: str, value: int) -> None:
     )
 
 
-def require_between(low: float, high: float, **settings: float | None) -> None:
-    """Each setting that is given must be finite and within the bounds."""
+def require_between(low: float, high: float, **settings: float) -> None:
     bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
     for name, value in settings.items():
         require(
-            value is None or (low <= value <= high and math.isfinite(value)),
-            f"{name} must be a number {bounds}; got {value}.",
+            isinstance(value, Real) and low <= value <= high and math.isfinite(value),
+            f"{name} must be a number {bounds}; got {value!r}.",
+        )
+
+
+def require_instance(kind: type, **settings: object) -> None:
+    """Each setting must be None or an object of that kind."""
+    for name, value in settings.items():
+        example = value.__name__ if isinstance(value, type) else None
+        require(
+            value is None or isinstance(value, kind),
+            f"{name} must be an object, not a class: write {example}()."
+            if example
+            else f"{name} must be a {kind.__name__} object from litpost.objectives; got {value!r}.",
         )

@@ -1,6 +1,7 @@
 """Runs that must not depend on the number of ranks. As a script, it does them all on two."""
 
 import pickle
+import time
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tests.support import (
     PLAIN_SGD,
     dpo,
     fit,
+    flat,
     grpo,
     gspo,
     kto,
@@ -130,7 +132,21 @@ VALIDATION = {
     "grpo-7": lambda **ranks: validate(grpo(graders=[low_ids, logs_by_level]), prompts(7), **ranks),
     "grpo-1": lambda **ranks: validate(grpo(graders=[low_ids, logs_by_level]), prompts(1), **ranks),
 }
+
+
+def export_then_load(**ranks):
+    """The first rank is slow to write, and also exports alone."""
+    module = sft(**PLAIN_SGD)
+    trained = fit(module, uneven_chats(), steps=1, **ranks).weights
+    if module.global_rank == 0:
+        module.export("alone")
+        time.sleep(1)
+    module.export("stage")
+    return torch.equal(flat(SFT("stage").parameters()), trained)
+
+
 OTHERS = {
+    "export": export_then_load,
     "bf16": lambda **ranks: fit(
         sft(**PLAIN_SGD),
         ChatData(uneven_chats(7), uneven_chats(3), batch_size=3),

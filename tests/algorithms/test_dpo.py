@@ -228,6 +228,9 @@ def test_a_reference_with_another_tokenizer_is_refused():
     ("options", "message"),
     [
         ({"beta": 0}, "beta must be above 0"),
+        ({"preference_loss": IPO}, r"not a class: write IPO\(\)"),
+        ({"preference_loss": "ipo"}, "must be a PreferenceLoss object"),
+        ({"reference_cache": False}, "the name of a folder"),
         ({"sft_weight": -1}, "sft_weight must be"),
         ({"dropout": True}, "dropout cannot apply"),
         ({"preference_loss": SimPO(), "reference": "other"}, "reference cannot apply: SimPO has none"),

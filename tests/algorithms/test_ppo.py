@@ -178,7 +178,8 @@ def test_steps_checkpoints_and_schedules_count_batches():
 def test_the_warm_up_trains_the_critic_and_leaves_the_actor_and_its_optimizer_state(shared):
     module = ppo(lr=1e-2, weight_decay=0.5, critic_warmup=2, shared_critic=shared)
     head = flat(module.value_head.parameters())
-    fit(module, prompts(), steps=2)
+    with pytest.warns(UserWarning, match="the actor will not change"):
+        fit(module, prompts(), steps=2)
     assert torch.equal(flat(module.actor.parameters()), flat(tiny_model().parameters()))
     assert not torch.equal(flat(module.value_head.parameters()), head)
     assert set(module.trainer.optimizers[0].state).isdisjoint(module.actor.parameters())

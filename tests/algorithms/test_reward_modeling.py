@@ -15,6 +15,7 @@ from tests.support import (
     assert_close_in_norm,
     chat,
     fit,
+    flat,
     gradient_of,
     grpo,
     pairs,
@@ -87,6 +88,23 @@ def test_it_learns_and_its_export_ranks_alike(options, precision):
     assert history.metrics[-1]["val/accuracy"] == 1 and history.metrics[-1]["val/loss"] < 0.2
     chosen, rejected = plain_scores(*loaded(module), [chat("New", "yes yes "), chat("New", "nono")])
     assert chosen > rejected + 1
+
+
+def test_a_loaded_language_model_is_left_as_it_was():
+    model = tiny_model()
+    fit(reward_modeling(actor=model, lr=1e-2), pairs(), steps=1)
+    assert torch.equal(flat(model.parameters()), flat(tiny_model().parameters()))
+
+
+@pytest.mark.filterwarnings("ignore:.*bf16-true")
+def test_metrics_are_not_summed_in_half_precision():
+    rows = [
+        {"prompt": "p", "chosen": "ab"[index % 3 == 0], "rejected": "ba"[index % 3 == 0]}
+        for index in range(420)
+    ]
+    module, data = reward_modeling(micro_batch_tokens=1), ChatData(validation=rows)
+    [metrics] = trainer(precision="bf16-true").validate(module, data, verbose=False)
+    assert abs(metrics["val/accuracy"] - 0.5) == pytest.approx(1 / 6, abs=1e-6)
 
 
 def test_it_learns_target_scores():

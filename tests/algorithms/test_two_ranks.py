@@ -60,3 +60,7 @@ def test_an_update_with_nothing_left_still_steps(ranks):
 def test_mixed_precision_gradients_are_reduced(ranks):
     assert torch.equal(ranks[0]["bf16"].weights, ranks[1]["bf16"].weights)
     assert_close_in_norm(ranks[0]["bf16"].gradients[0], OTHERS["bf16"]().gradients[0], 2e-2)
+
+
+def test_every_rank_can_load_an_export_at_once(ranks):
+    assert [results["export"] for results in ranks] == [True, True]

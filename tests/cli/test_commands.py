@@ -172,6 +172,28 @@ def test_two_ranks_train_and_export_once(config):
     assert len(scalars("out/version_0")["val/reward"]) == 1
 
 
+def test_an_export_is_not_validated_against_itself(litpost, model_folder):
+    data = [f"--data.{split}={ROOT / 'examples/preferences.jsonl'}" for split in ("train", "validation")]
+    litpost("fit", "--model=DPO", f"--model.actor={model_folder}", "--model.lr=1e-3", *data)
+    again = ["validate", "--config=runs/version_0/config.yaml", "--model.actor=runs/version_0/export"]
+    with pytest.raises(SystemExit, match="compared with itself"):
+        litpost(*again)
+    litpost(*again, f"--model.reference={model_folder}")
+    litpost(*again[:2], "--ckpt_path=runs/version_0/checkpoints/final.ckpt")
+    margins = [scalars(folder)["val/margin"] for folder in Path("runs").iterdir()]
+    assert len(margins) == 3 and margins[0] == margins[1] == margins[2] > [0.1]
+
+
+def test_the_manuals_new_algorithm_runs_from_a_config(litpost, config):
+    page = (ROOT / "docs/new-algorithm.md").read_text(encoding="utf-8")
+    Path("best_of_n.py").write_text(page.split("```")[1].removeprefix("python"))
+    config.write_text(
+        config.read_text().replace("GRPO", "best_of_n.BestOfN").replace("group_size", "samples")
+    )
+    litpost("fit", "--config", config)
+    assert len(scalars("out/version_0")["train/best_reward"]) == 2
+
+
 CHAIN = ["sft", "reward", "ppo"]
 
 
@@ -237,6 +259,9 @@ def test_an_adapter_is_trained_and_continued(option, rank, litpost, sft_argument
         ("data:", "seed_everything: -1\ndata:", "seed_everything must be"),
         ("data:", "ckpt_path: rows.jsonl\ndata:", "ckpt_path is not a checkpoint"),
         ("group_size: 3", "optimizer: {class_path: AdamW, init_args: {lr: 1e-3}}", "no option 'lr'"),
+        ("group_size: 3", "learning_rate: 1", "Did you mean 'lr'?"),
+        ("group_size: 3", "policy_loss: cispo", "Did you mean 'CISPO'?"),
+        ("group_size: 3", "policy_loss: {epsilon: 0.1}", "one of CISPO, ClippedSurrogate"),
         ("GRPO", "GRP", "no class 'GRP'. Did you mean 'GRPO'?"),
         ("group_size: 3", "group_size: many", "In model.group_size: Expected a value of type int"),
         ("group_size: 3", "group_size: 1", "group_size must be at least 2"),

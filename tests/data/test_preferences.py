@@ -2,12 +2,14 @@ import pytest
 from tokenizers import AddedToken
 
 from litpost.data import ChatFormat, Feedback, Pair, Rating
+from litpost.data.sources import renamed
 from litpost.errors import RowError
 from tests.support import chat
-from tests.tiny import tiny_tokenizer
+from tests.tiny import CHATML, tiny_tokenizer
 
 CHAT, RAW = ChatFormat(tiny_tokenizer()), ChatFormat(tiny_tokenizer(None))
 ASKED = chat("Hi", "Hello", "Well?")
+SYSTEM = {"role": "system", "content": "Be brief."}
 YES, NO = ([{"role": "assistant", "content": text}] for text in ("Yes", "No"))
 
 
@@ -24,6 +26,7 @@ def split(reply, tokenizer=CHAT.tokenizer):
         {"chosen": ASKED + YES, "rejected": ASKED + NO},
         {"prompt": ASKED, "chosen": ASKED + YES, "rejected": ASKED + NO},
         {"prompt": "Hi", "chosen": ASKED + YES, "rejected": ASKED + NO},
+        {"prompt": chat("Hi", "Hello", "Well? "), "chosen": ASKED + YES, "rejected": ASKED + NO},
         {"prompt": None, "chosen": ASKED + YES, "rejected": ASKED + NO},
     ],
 )
@@ -59,6 +62,33 @@ def test_truncation_drops_a_pair_that_loses_a_reply():
     assert pair.truncated(3) is None and split(pair.truncated(5).chosen) == ("abc", "de")
 
 
+def test_a_completion_that_repeats_its_prompt_has_it_once():
+    [(reply, _)] = Feedback.from_row(
+        {"prompt": "Hi", "completion": [SYSTEM, *chat("Hi", "No")], "label": 0}, CHAT
+    ).replies
+    assert split(reply) == (CHAT.tokenizer.decode(CHAT.prompt([SYSTEM, *chat("Hi")])), "No<|im_end|>")
+
+
+def test_a_layout_named_in_columns_wins_over_a_pair():
+    row = {"prompt": "Hi", "chosen": "a", "rejected": "b", "reply": "c", "stars": 4}
+    columns = {"completion": "reply", "score": "stars"}
+    assert Rating.from_row(renamed(row, columns), CHAT, None).target == 4
+    assert (
+        len(Rating.from_row(renamed(row | {"reply": None, "stars": None}, columns), CHAT, None).sequences)
+        == 2
+    )
+
+
+def test_reasoning_that_the_template_would_drop_is_refused():
+    forgetful = ChatFormat(
+        tiny_tokenizer(CHATML.replace("message.content", "message.content.split('</think>')[-1]"))
+    )
+    row = {"prompt": "Hi", "chosen": "<think>Good</think>A", "rejected": "<think>Bad</think>A"}
+    assert not Pair.from_row(row, CHAT).is_tie
+    with pytest.raises(RowError, match="leaves out the reply's reasoning"):
+        Pair.from_row(row, forgetful)
+
+
 def test_a_label_on_a_conversation_is_about_its_last_reply():
     [(reply, label)] = Feedback.from_row({"messages": ASKED + NO, "label": 0}, CHAT).replies
     assert (split(reply)[1], label) == ("No<|im_end|>", False)
@@ -68,13 +98,35 @@ def test_a_label_on_a_conversation_is_about_its_last_reply():
     ("kind", "row", "message"),
     [
         (Pair, {"prompt": "Hi", "chosen": "a"}, "needs 'chosen' and 'rejected'"),
-        (Pair, {"chosen": "Yes", "rejected": "No"}, "has no prompt"),
-        (Pair, {"chosen": YES, "rejected": NO}, "has no 'prompt'"),
+        (Pair, {"prompt": "", "chosen": "Yes", "rejected": "No"}, "has no prompt"),
+        (
+            Rating,
+            {"question": "Hi", "chosen": "Yes", "rejected": "No"},
+            "needs a 'prompt'.*'question'.*`columns`",
+        ),
+        (Rating, {"chosen": YES, "rejected": NO}, "needs a 'prompt'"),
+        (
+            Pair,
+            {"prompt": [SYSTEM, *ASKED], "chosen": ASKED + YES, "rejected": ASKED + NO},
+            "not all of its 'prompt'",
+        ),
+        (
+            Pair,
+            {"prompt": "Why? " * 6, "chosen": "Why? " * 7, "rejected": "Why? " * 8},
+            "both start with its 'prompt'",
+        ),
+        (
+            Pair,
+            {"prompt": "<|im_start|>user\nHi", "chosen": "a", "rejected": "b"},
+            "through the chat template already",
+        ),
+        (Feedback, {"prompt": "Hi", "messages": YES, "label": 1}, "lack its 'prompt'"),
+        (Pair, {"chosen": YES, "rejected": NO}, "needs a 'prompt'"),
         (Pair, {"prompt": "Hi", "chosen": YES, "rejected": "No"}, "both be strings"),
         (
             Pair,
             {"prompt": "Other", "chosen": ASKED + YES, "rejected": ASKED + NO},
-            "not one of their user turns",
+            "not all of its 'prompt'",
         ),
         (
             Pair,

@@ -204,6 +204,36 @@ def test_a_reward_models_adapter_keeps_its_head(model_folder):
         torch.testing.assert_close(model(IDS).logits, expected, atol=1e-5, rtol=1e-4)
 
 
+def test_a_reward_models_adapter_reads_its_score_where_the_merged_export_does():
+    tiny_model().save_pretrained("base")
+    tiny_tokenizer(None, pad_token=None).save_pretrained("base")
+    module = RewardModeling("base", lora=True)
+    module.export("merged")
+    module.export("adapter", merge=False)
+    merged, adapted = (RewardModel(name)(["there"], prompts=["Hi "]) for name in ("merged", "adapter"))
+    assert adapted == pytest.approx(merged)
+
+
+def test_an_adapter_on_trained_weights_does_not_name_the_untrained_ones(model_folder):
+    first = SFT(model_folder)
+    fit(first, uneven_chats(), steps=1)
+    sft(actor=first.actor, lora=True).export("adapter", merge=False)
+    with pytest.raises(UsageError, match="names no base model"):
+        SFT("adapter")
+
+
+def test_a_frozen_adapter_whose_biases_train_is_unfrozen():
+    sft("gpt2", lora={"bias": "all"}).export("adapter", merge=False)
+    module = sft(actor=PeftModel.from_pretrained(tiny_model("gpt2"), "adapter"))
+    assert all(layer.lora_B.default.weight.requires_grad for layer in adapted_layers(module.actor).values())
+
+
+def test_a_bf16_reward_model_takes_an_adapter_in_mixed_precision():
+    module = reward_modeling(actor=reward_modeling().actor.bfloat16(), lora=True, lr=1e-2)
+    first, *_, last = fit(module, pairs(), precision="bf16-mixed").series("train/loss")
+    assert last < first
+
+
 def test_a_new_adapter_follows_the_runs_seed_and_not_the_global_generator():
     def start(torch_seed):
         model = tiny_model()
@@ -217,13 +247,15 @@ def test_mistakes_are_named(adapter, model_folder):
     sft().export("whole")
     for message, mistake in {
         "no option 'rank'. Did you mean 'r'": lambda: sft(lora={"rank": 4}),
-        "Cannot use these lora settings.*nowhere": lambda: sft(lora={"target_modules": ["nowhere"]}),
+        "has 'v_prj', but no module": lambda: sft(lora={"target_modules": ["q_proj", "v_prj"]}),
+        "for another kind of model": lambda: RewardModeling(model_folder, lora="adapter"),
         "Cannot use these lora settings": lambda: sft(lora={"r": 0}),
+        "init_lora_weights must be": lambda: sft(lora={"init_lora_weights": "pissa_niter_2"}),
         "lora must be true": lambda: sft(lora=8),
         "only rsLoRA and DoRA": lambda: sft(lora={"alora_invocation_tokens": [1]}),
         "of type LoRA": lambda: sft(actor=get_peft_model(tiny_model(), IA3Config())),
         "Cannot load the adapter": lambda: sft(actor=tiny_model(num_hidden_layers=1), lora="adapter"),
-        "has an adapter, which is continued": lambda: SFT("adapter", lora={"r": 8}),
+        "has an adapter already": lambda: SFT("adapter", lora={"r": 8}),
         "Give its merged export": lambda: RewardModeling("adapter"),
         "no adapter to export": lambda: sft().export("out", merge=False),
         "it holds a whole model": lambda: sft(lora=True).export("whole", merge=False),

@@ -48,6 +48,7 @@ class ActorModule(LightningModule):
     """
 
     trains_classifier: ClassVar[bool] = False
+    takes_ratios: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -60,6 +61,10 @@ class ActorModule(LightningModule):
         tune_allocator: bool = True,
     ) -> None:
         super().__init__()
+        require(
+            not (dropout and self.takes_ratios),
+            f"dropout cannot apply to {type(self).__name__}: it would distort the ratios.",
+        )
         if micro_batch_tokens is not None:
             require_count("micro_batch_tokens", micro_batch_tokens)
         self.actor = load_trainable(
@@ -81,12 +86,12 @@ class ActorModule(LightningModule):
         self.tune_allocator = tune_allocator
         self.chat = ChatFormat(self.tokenizer, vocabulary_size=vocabulary_size(self.actor))
         self.runners = Runners()
-        self._runs_reference = False
+        self.is_own_reference = self._runs_reference = False
 
     def keep_reference(self, source: ModelSource | None = None) -> None:
         """Freeze a reference: `source`, or the actor as it is now, before any checkpoint is restored."""
         self._frozen["reference"] = load_reference(source, self.actor, self.tokenizer)
-        self._runs_reference = True
+        self.is_own_reference, self._runs_reference = source is None, True
 
     def release_reference(self) -> None:
         """Frees the device of the reference for the rest of this run. An adapter's costs nothing there."""
@@ -165,7 +170,7 @@ class ActorModule(LightningModule):
         return SamplingRules(max_new_tokens, temperature, stop_ids=self.stop_ids)
 
     def export(self, folder: str | PathLike, merge: bool = True) -> None:
-        """Write the actor and its tokenizer for plain Transformers. Only the first rank writes.
+        """Write the actor and its tokenizer for plain Transformers. The first rank writes; others wait.
 
         Without `merge`, only the adapter is written, for peft.
         """
@@ -176,6 +181,7 @@ class ActorModule(LightningModule):
             export_model(self.actor, self.tokenizer, self.stop_ids, folder)
         elif self.ranks.index == 0:
             export_adapter(self.actor, self.tokenizer, folder)
+        self.ranks.wait_for_first(f"export {folder}")
 
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer)

@@ -26,7 +26,7 @@ from litpost.algorithms.optimization import (
 )
 from litpost.algorithms.trainer_settings import total_steps
 from litpost.data import Batch, ChatFormat, Pack, Row, Update
-from litpost.errors import require, require_between
+from litpost.errors import require, require_between, require_instance
 from litpost.models.loading import ModelSource
 from litpost.objectives import Cosine, Schedule, Term, Unit
 
@@ -54,6 +54,7 @@ class PostTrainingModule(ActorModule, ABC):
         **kwargs: Any,
     ) -> None:
         require_between(0, math.inf, lr=lr, weight_decay=weight_decay)
+        require_instance(Schedule, schedule=schedule)
         require(
             not (optimizer and weight_decay), "weight_decay cannot apply to your optimizer: set it there."
         )
@@ -137,7 +138,7 @@ class PostTrainingModule(ActorModule, ABC):
         """All of one update but its last backward pass, which is the only one that DDP reduces."""
         self.zero_grad()
         update = self._updates[0]
-        earlier = torch.zeros((), device=self.device)
+        earlier = torch.zeros((), dtype=torch.float32, device=self.device)
         for pack in update.packs[:-1]:
             loss = self._normalised_loss(pack, update)
             self.trainer.strategy.backward(loss, self.trainer.optimizers[0])
@@ -208,6 +209,8 @@ class PostTrainingModule(ActorModule, ABC):
 
     def on_fit_start(self) -> None:
         self._means["train"] = Means()
+        if not self.has_adapter:
+            self.actor.name_or_path = ""  # Or a later adapter would name the untrained model as its base.
         self.train()  # Only to spare the user Lightning's warning: the working copy has its own mode.
 
     def on_fit_end(self) -> None:

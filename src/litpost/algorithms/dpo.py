@@ -12,7 +12,7 @@ from litpost.algorithms.base import PostTrainingModule
 from litpost.algorithms.reference_cache import ReferenceCache
 from litpost.algorithms.trainer_settings import batches_of_run
 from litpost.data import ChatFormat, Pack, Pair, Row
-from litpost.errors import require, require_between
+from litpost.errors import require, require_between, require_instance
 from litpost.models import LanguageModel
 from litpost.models.loading import ModelSource
 from litpost.objectives import PreferenceLoss, Replies, Sigmoid, Term, Unit
@@ -35,6 +35,8 @@ class DPO(PostTrainingModule):
             and kept there for other runs. The reference then leaves the device.
     """
 
+    takes_ratios = True
+
     def __init__(
         self,
         actor: ModelSource,
@@ -45,15 +47,15 @@ class DPO(PostTrainingModule):
         reference_cache: str | PathLike | None = None,
         **kwargs: Any,
     ) -> None:
+        require_instance(PreferenceLoss, preference_loss=preference_loss)
         loss = preference_loss or Sigmoid()
         require(beta is None or 0 < beta < math.inf, f"beta must be above 0; got {beta}.")
-        require_between(0, math.inf, sft_weight=sft_weight)
+        require_between(0, math.inf, sft_weight=sft_weight or 0)
         for name, given in (("reference", reference), ("reference_cache", reference_cache)):
             require(
                 given is None or loss.needs_reference, f"{name} cannot apply: {type(loss).__name__} has none."
             )
         super().__init__(actor, **kwargs)
-        require(not self.dropout, "dropout cannot apply to DPO: it would distort the ratios.")
         self.preference_loss = loss
         self.beta = loss.default_beta if beta is None else beta
         self.sft_weight = loss.default_sft_weight if sft_weight is None else sft_weight

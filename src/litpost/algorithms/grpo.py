@@ -8,7 +8,7 @@ from torch import Tensor
 
 from litpost.algorithms.policy_gradient import Experience, PolicyGradientModule, joined
 from litpost.data import Batch, Pack, Prompt, Update
-from litpost.errors import require, require_count
+from litpost.errors import require, require_count, require_instance
 from litpost.graders import Grader
 from litpost.graders.interface import GraderFunction
 from litpost.models.loading import ModelSource
@@ -43,6 +43,7 @@ class GRPO(PolicyGradientModule):
     ) -> None:
         require(group_size >= 2, f"group_size must be at least 2 to compare completions; got {group_size}.")
         require_count("group_size", group_size)
+        require_instance(Advantages, advantages=advantages)
         if resampling_rounds:
             require_count("resampling_rounds", resampling_rounds)
         super().__init__(actor, graders, **kwargs)

@@ -34,6 +34,8 @@ class KTO(PostTrainingModule):
         reference: Defaults to the starting actor.
     """
 
+    takes_ratios = True
+
     def __init__(
         self,
         actor: ModelSource,
@@ -47,7 +49,6 @@ class KTO(PostTrainingModule):
         require(0 < beta < math.inf, f"beta must be above 0; got {beta}.")
         require_between(0, math.inf, desirable_weight=desirable_weight, undesirable_weight=undesirable_weight)
         super().__init__(actor, **kwargs)
-        require(not self.dropout, "dropout cannot apply to KTO: it would distort the ratios.")
         self.beta = beta
         self.desirable_weight = desirable_weight
         self.undesirable_weight = undesirable_weight
@@ -76,11 +77,12 @@ class KTO(PostTrainingModule):
         is_desirable = np.array([item.is_desirable for item in pack.items])
         labels = pack.tensor(is_desirable)
         gains = torch.where(labels, rewards - baseline, baseline - rewards)
-        weights = torch.where(labels, float(self.desirable_weight), float(self.undesirable_weight))
+        losses = (-gains).sigmoid()
+        losses = torch.where(labels, self.desirable_weight * losses, self.undesirable_weight * losses)
         self.record("accuracy", (gains.sign() + 1) / 2)
         self.record("desirable_reward", rewards[pack.tensor(np.flatnonzero(is_desirable))])
         self.record("undesirable_reward", rewards[pack.tensor(np.flatnonzero(~is_desirable))])
-        return [Term((weights * (-gains).sigmoid()).sum(), Unit.ITEMS)]
+        return [Term(losses.sum(), Unit.ITEMS)]
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

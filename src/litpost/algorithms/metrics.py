@@ -1,6 +1,7 @@
 """Metrics that come out the same however the work was split."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,13 +17,15 @@ class Means:
     """Weighted means by name. Ranks may record different names, or nothing at all."""
 
     def __init__(self) -> None:
-        self._metrics: dict[str, MeanMetric] = {}
+        self._metrics: dict[str, Any] = {}
 
     def add(self, name: str, values: Values) -> None:
         """Each element counts once. Nothing here waits for the device."""
-        values = torch.as_tensor(values).detach().float()
+        values = torch.as_tensor(values, dtype=torch.float32).detach()
         if name not in self._metrics:
-            self._metrics[name] = MeanMetric(nan_strategy="disable").to(values.device)
+            # Under `bf16-true` the default type is bf16, in which a count stops at 256.
+            metric = MeanMetric(nan_strategy="disable").set_dtype(torch.float32)
+            self._metrics[name] = metric.to(values.device)
         self._metrics[name].update(values.to(self._metrics[name].device))
 
     def collect(self, ranks: Ranks) -> dict[str, float]:

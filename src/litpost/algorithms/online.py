@@ -39,6 +39,8 @@ class OnlineModule(PostTrainingModule):
             Defaults to 2 on a CPU, and to half of the free memory on CUDA.
     """
 
+    takes_ratios = True
+
     def __init__(
         self,
         actor: ModelSource,
@@ -68,9 +70,6 @@ class OnlineModule(PostTrainingModule):
         )
         panel = Panel(graders, grader_weights)
         super().__init__(actor, **kwargs)
-        require(
-            not self.dropout, f"dropout cannot apply to {type(self).__name__}: it would distort the ratios."
-        )
         vocabulary = vocabulary_size(self.actor)
         require(
             all(0 <= id_ < vocabulary for id_ in rules.stop_ids),

@@ -11,7 +11,7 @@ from torch import Tensor
 from litpost.algorithms.online import OnlineModule
 from litpost.data import Pack, TokenSequence, Update
 from litpost.data.planning import minibatches
-from litpost.errors import require, require_count
+from litpost.errors import require, require_count, require_instance
 from litpost.graders import Grader
 from litpost.graders.interface import GraderFunction
 from litpost.models.loading import ModelSource
@@ -72,6 +72,9 @@ class PolicyGradientModule(OnlineModule):
     ) -> None:
         require(kl_beta >= 0, f"kl_beta must not be negative; got {kl_beta}.")
         require(reference is None or kl_beta > 0, "reference cannot apply while kl_beta is 0.")
+        require_instance(PolicyLoss, policy_loss=policy_loss)
+        require_instance(Averaging, averaging=averaging)
+        require_instance(Overlong, overlong=overlong)
         require_count("passes", passes)
         if minibatch_size is not None:
             require_count("minibatch_size", minibatch_size)

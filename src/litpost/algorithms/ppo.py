@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from litpost.algorithms.optimization import WeightGroup
 from litpost.algorithms.policy_gradient import Experience, PolicyGradientModule, joined
+from litpost.algorithms.trainer_settings import total_steps
 from litpost.data import Batch, Pack, Prompt, Update
-from litpost.errors import require, require_between
+from litpost.errors import require, require_between, require_instance
 from litpost.graders import Grader
 from litpost.graders.interface import GraderFunction
 from litpost.models import Backbone
@@ -72,9 +74,10 @@ class PPO(PolicyGradientModule):
         require(critic is None or not shared_critic, "critic cannot apply with shared_critic.")
         require_between(0, 1, gamma=gamma, gae_lambda=gae_lambda, critic_lambda=critic_lambda)
         require_between(
-            0, math.inf, entropy_bonus=entropy_bonus, value_weight=value_weight, critic_lr=critic_lr
+            0, math.inf, entropy_bonus=entropy_bonus, value_weight=value_weight, critic_lr=critic_lr or 0
         )
-        require_between(0, math.inf, critic_max_grad_norm=critic_max_grad_norm)
+        require_between(0, math.inf, critic_max_grad_norm=critic_max_grad_norm or 0)
+        require_instance(Schedule, critic_schedule=critic_schedule)
         require(value_clip is None or value_clip > 0, "value_clip must be above 0. null switches it off.")
         require_span("critic_warmup", critic_warmup)
         policy_loss = policy_loss or ClippedSurrogate(0.1)
@@ -123,6 +126,11 @@ class PPO(PolicyGradientModule):
             "critic_", parts, self.critic_lr, self.critic_schedule, self.critic_max_grad_norm
         )
         return [replace(actor, modules=[self.actor], delay=self.critic_warmup), critic]
+
+    def on_train_start(self) -> None:
+        steps = total_steps(self.trainer)
+        if self.groups[0].first_step(steps) >= steps:
+            rank_zero_warn("critic_warmup covers the whole run, so the actor will not change.")
 
     def backbones(self) -> list[Backbone]:
         return super().backbones() + ([] if self.critic is None else [self.runner(self.critic, Backbone)])

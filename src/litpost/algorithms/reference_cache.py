@@ -27,6 +27,10 @@ class ReferenceCache:
     """Files are named by the model and its arithmetic, and entries by their tokens, so none goes stale."""
 
     def __init__(self, folder: str | PathLike) -> None:
+        require(
+            str(folder).lower() not in ("true", "false"),
+            f"reference_cache is the name of a folder, not {folder}. Leave it out to cache nothing.",
+        )
         self.folder = Path(folder).expanduser()
         require(not self.folder.is_file(), f"reference_cache must be a folder, but {folder} is a file.")
         self.forget()

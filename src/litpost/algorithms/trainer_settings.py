@@ -53,7 +53,10 @@ def check_trainer(trainer: Trainer) -> None:
         "val_check_interval cannot apply: there is no validation data.",
     )
     if trainer.precision == "bf16-true":
-        rank_zero_warn("With precision='bf16-true', small updates round away. 'bf16-mixed' keeps them.")
+        rank_zero_warn(
+            "With precision='bf16-true', the weights are rounded for good and small updates round away. "
+            "'bf16-mixed' keeps both."
+        )
 
 
 def compute_type(trainer: Trainer) -> torch.dtype:
@@ -73,4 +76,5 @@ def batches_of_run(trainer: Trainer) -> list[Batch]:
     if trainer.state.fn != "fit":
         return batches
     train = data.train_dataloader()
-    return [train.batch(index) for index in range(int(min(total_steps(trainer), len(train))))] + batches
+    count = int(min(trainer.global_step + total_steps(trainer), len(train)))
+    return [train.batch(index) for index in range(count)] + batches

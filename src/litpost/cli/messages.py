@@ -20,6 +20,20 @@ _SCAFFOLDING = re.compile(
 )
 _UNKNOWN_OPTION = re.compile(r"Option '(.+)' is not accepted|does not accept option '(.+)'")
 _UNKNOWN_CLASS = re.compile(r"Expected a dot import path string: (.+)")
+_ABSTRACT = re.compile(r"Expected an instantiatable class, but [\w.]*?(\w+) is abstract")
+# What people bring from TRL, and from one of our algorithms to another.
+_OTHER_NAMES = {
+    "actor": "backbone",
+    "gradient_checkpointing": "activation_checkpointing",
+    "label_smoothing": "preference_loss.label_smoothing",
+    "learning_rate": "lr",
+    "loss_type": "preference_loss' or 'policy_loss",
+    "max_completion_length": "max_new_tokens",
+    "num_generations": "group_size",
+    "peft_config": "lora",
+    "ref_model": "reference",
+    "reward_funcs": "graders",
+}
 
 
 def explain(error: BaseException) -> str:
@@ -46,6 +60,10 @@ def _reworded(problem: str, message: str) -> str:
         name = match[1] or match[2]
         options = {option for each in classes for option in inspect.signature(each).parameters}
         return f"There is no option {name!r}." + _suggestion(name.rpartition(".")[2], options)
+    if match := _ABSTRACT.search(problem):
+        kinds = [each for each in classes if match[1] in (base.__name__ for base in each.__mro__)]
+        names = {each.__name__ for each in kinds if not inspect.isabstract(each)}
+        return f"Name the class before its options. It is one of {', '.join(sorted(names))}."
     if match := _UNKNOWN_CLASS.match(problem):
         names = {each.__name__ for each in classes if not inspect.isabstract(each)}
         hint = _suggestion(match[1], names) or " Give your own by its import path, as in my_module.MyClass."
@@ -76,5 +94,7 @@ def _family(root: type[object]) -> Iterator[type]:
 
 
 def _suggestion(name: str, known: set[str]) -> str:
-    close = get_close_matches(name, sorted(known - {name}), n=1, cutoff=0.75)
-    return f" Did you mean {close[0]!r}?" if close else ""
+    spellings = {each.lower(): each for each in sorted(known - {name})}
+    close = get_close_matches(name.lower(), spellings, n=1, cutoff=0.75)
+    meant = _OTHER_NAMES.get(name) or (spellings[close[0]] if close else None)
+    return f" Did you mean '{meant}'?" if meant else ""

@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from litpost.algorithms import PostTrainingModule
+from litpost.algorithms import DPO, KTO, PostTrainingModule
 from litpost.callbacks import StepProgress
 from litpost.cli import COMMANDS
 from litpost.cli.config_files import check_config_files
@@ -100,6 +100,14 @@ class TrainingCLI(LightningCLI):
                 settings.default_root_dir or ".", name="", default_hp_metric=False
             )
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+
+    def before_validate(self) -> None:
+        compares_with_itself = isinstance(self.model, DPO | KTO) and self.model.is_own_reference
+        require(
+            not compares_with_itself or self.config.validate.ckpt_path,
+            "The actor would be compared with itself, and every reward would be 0. Set model.reference to "
+            "the model that it started from, or keep that as the actor and give the run's ckpt_path.",
+        )
 
     def after_fit(self) -> None:
         if "validation" in self.datamodule.sources and self.last_validation.step != self.trainer.global_step:

@@ -49,7 +49,7 @@ class ChatFormat:
         if isinstance(prompt, str):
             if not self.wraps_strings:
                 return as_ids(self._tokenize(prompt, raw=True)[0])
-            prompt = [{"role": "user", "content": prompt}]
+            prompt = self.prompt_turns(prompt)
         self._check_tools_are_written(prompt, tools)
         continues = prompt[-1]["role"] == "assistant"
         text = self._render(
@@ -57,11 +57,18 @@ class ChatFormat:
         )
         return as_ids(self._tokenize(text)[0])
 
+    def prompt_turns(self, prompt: str | list[Message]) -> list[Message]:
+        if not isinstance(prompt, str):
+            return prompt
+        if prompt.lstrip().startswith(self._turn_markers):
+            raise RowError("its prompt has been through the chat template already. Set raw_prompts: true")
+        return [{"role": "user", "content": prompt}]
+
     def text(self, text: str, trained_from: int = 0) -> TokenSequence:
         """Text with no template, trained from a character onward and ended by the EOS token."""
         sequence = self._label(_Passage(text, [(trained_from, len(text))]), raw=True)
         eos = self.tokenizer.eos_token_id
-        if eos is None or (sequence.target_count and sequence.ids[-1] == eos):
+        if eos is None or text[trained_from:].rstrip().endswith(self.tokenizer.eos_token):
             return sequence
         return TokenSequence(as_ids([*sequence.ids, eos]), np.append(sequence.trained, True))
 
@@ -92,13 +99,21 @@ class ChatFormat:
     @cached_property
     def end_of_turn_id(self) -> int | None:
         """The token with which the template closes an assistant turn."""
-        if self.tokenizer.chat_template is None:
-            return None
+        return self._terminator(self._sample.rpartition(_STAND_IN)[2])[0]
+
+    @cached_property
+    def _sample(self) -> str:
+        """What the template makes of one exchange."""
         try:
-            rendered = self._render([{"role": "user", "content": "Hello"}, _STAND_IN_TURN], None)
-        except RowError:  # The template needs more than this; rows that use it will say what.
-            return None
-        return self._terminator(rendered.rpartition(_STAND_IN)[2])[0]
+            return self._render([{"role": "user", "content": "Hello"}, _STAND_IN_TURN], None)
+        except UsageError:  # There is no template, or it needs more; rows that use it will say what.
+            return ""
+
+    @cached_property
+    def _turn_markers(self) -> tuple[str, ...]:
+        """The control tokens that the template writes before the first user's text."""
+        opening, added = self._sample.partition("Hello")[0], self.tokenizer.added_tokens_decoder
+        return tuple(added[id_].content for id_ in self._control_ids if added[id_].content in opening)
 
     def _check_tools_are_written(self, messages: list[Message], tools: Tools) -> None:
         """A template that knows nothing of tools drops them without a word."""
@@ -114,13 +129,21 @@ class ChatFormat:
         header, found, trailer = self._render([*history, _STAND_IN_TURN], tools).rpartition(_STAND_IN)
         if not found:
             raise RowError("the chat template leaves out the assistant's text")
+        reasoning, has_reasoning, _ = reply["content"].partition("</think>")
+        if has_reasoning and reasoning.rpartition("<think>")[2].strip() not in text:
+            raise RowError(
+                "the chat template leaves out the reply's reasoning. Give the tokenizer one that keeps it"
+            )
         start = len(header)
         if not text.startswith(header):
             # Reasoning or a tool call changes how the turn opens: train from where sampling would start.
             opening = self._render(history, tools, add_generation_prompt=True)
             start = len(opening if text.startswith(opening) else commonprefix([header, text]))
             if start < len(commonprefix([opening, header])):
-                raise RowError("the chat template renders earlier turns differently depending on the reply")
+                raise RowError(
+                    "the chat template renders earlier turns differently depending on the reply. "
+                    "For replies with reasoning, try chat_template_kwargs: {enable_thinking: true}"
+                )
         terminator, terminator_end = self._terminator(trailer)
         context, written = text[:start], text[start:].removesuffix(trailer[terminator_end:])
         if terminator is None:  # Without one, the model would never learn to stop.

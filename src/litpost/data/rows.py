@@ -1,7 +1,9 @@
 """A row's columns, checked."""
 
+import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -39,7 +41,9 @@ def number_in(row: Row, name: str) -> float:
 
 
 def content_in(row: Row, name: str) -> Content:
-    return messages_in(row, name) if isinstance(row[name], list | tuple) else string_in(row, name)
+    if not isinstance(row[name], str | list | tuple):
+        raise RowError(f"{name!r} must be a string or a list of messages, not {type(row[name]).__name__}")
+    return row[name] if isinstance(row[name], str) else messages_in(row, name)
 
 
 def as_turns(content: Content, role: str) -> list[Message]:
@@ -47,11 +51,18 @@ def as_turns(content: Content, role: str) -> list[Message]:
 
 
 def tools_in(row: Row) -> Tools:
-    if row.get("chat_template_kwargs"):
+    own_settings = row.get("chat_template_kwargs")
+    if own_settings and not (
+        isinstance(own_settings, Mapping) and all(each is None for each in own_settings.values())
+    ):
         raise RowError("it has its own 'chat_template_kwargs'. Only ChatData's, for all rows, are supported")
-    if has(row, "tools") and not isinstance(row["tools"], list):
-        raise RowError(f"'tools' must be a list of JSON schemas, not {type(row['tools']).__name__}")
-    return row.get("tools")
+    tools = row.get("tools")
+    if isinstance(tools, str):  # As Arrow tables keep schemas that differ.
+        with suppress(ValueError, RecursionError):
+            tools = json.loads(tools)
+    if tools is not None and not isinstance(tools, list):
+        raise RowError(f"'tools' must be a list of JSON schemas, not {type(tools).__name__}")
+    return tools
 
 
 def messages_in(row: Row, name: str) -> list[Message]:

@@ -15,7 +15,13 @@ from litpost.errors import RowError, require
 Rows = str | PathLike | Iterable[Mapping[str, Any]]
 
 # A column that the user has named must not lose to one that merely has the name of another layout.
-_RIVALS = {"text": ("messages", "prompt", "completion"), "messages": ("prompt",), "prompt": ("messages",)}
+_PAIR = ("chosen", "rejected")
+_RIVALS = {
+    "text": ("messages", "prompt", "completion", *_PAIR),
+    "messages": ("prompt",),
+    "prompt": ("messages",),
+    **dict.fromkeys(("completion", "label", "score"), _PAIR),
+}
 
 
 class Source:
@@ -106,6 +112,7 @@ def renamed(row: Row, columns: Mapping[str, str]) -> Row:
                 f"it has no column {theirs!r} (given in `columns` for {ours!r}); "
                 f"its columns are {', '.join(map(repr, row))}"
             )
-    dropped = {*columns.values(), *(rival for ours in columns for rival in _RIVALS.get(ours, ()))}
+    given = [ours for ours, theirs in columns.items() if row[theirs] is not None]
+    dropped = {*columns.values(), *(rival for ours in given for rival in _RIVALS.get(ours, ()))}
     kept = {name: value for name, value in row.items() if name not in dropped}
     return kept | {ours: row[theirs] for ours, theirs in columns.items()}

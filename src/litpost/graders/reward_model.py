@@ -13,7 +13,7 @@ from litpost.distributed import Ranks
 from litpost.errors import require, require_count
 from litpost.graders.interface import Grader, Scores, reply_text
 from litpost.hardware import default_micro_batch_tokens
-from litpost.models import Backbone, Runners, context_length, load_tokenizer, vocabulary_size
+from litpost.models import Backbone, Runners, context_length, frozen_copy, load_tokenizer, vocabulary_size
 from litpost.models.loading import ModelSource, TokenizerSource, backbone_of
 from litpost.models.roles import load_plain
 from litpost.models.scalars import scalars
@@ -40,7 +40,8 @@ class RewardModel(Grader):
     ) -> None:
         if micro_batch_tokens is not None:
             require_count("micro_batch_tokens", micro_batch_tokens)
-        self.model = load_plain(model, "reward model", classifier=True)
+        self.model = frozen_copy(load_plain(model, "reward model", classifier=True))
+        self.model.get_submodule("score").float()
         self.chat = ChatFormat(
             load_tokenizer(tokenizer, model),
             chat_template_kwargs or {},

@@ -15,9 +15,12 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from litpost.errors import UsageError, require
+from litpost.models.loading import is_classifier
 from litpost.seeding import Purpose, derive_seed, seeded_torch
 
 DEFAULTS: dict[str, Any] = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+# Others need data, or change the base in a way that loading the adapter would not repeat.
+_REPEATABLE_STARTS = (True, False, "gaussian", "orthogonal", "pissa", "olora")
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:
@@ -53,6 +56,15 @@ def add_adapter(model: PreTrainedModel, config: Any, task: str | None) -> None:
     from peft import get_peft_model
 
     require(config.task_type in (None, task), f"lora's task_type cannot apply: here it is {task}.")
+    require(
+        config.init_lora_weights in _REPEATABLE_STARTS,
+        f"lora's init_lora_weights must be one of {', '.join(map(str, _REPEATABLE_STARTS))}.",
+    )
+    names = [f".{name}" for name, _ in (*model.named_modules(), *model.named_parameters())]
+    for option in ("target_modules", "modules_to_save"):  # peft is content if any one entry matches.
+        for entry in () if isinstance(entries := getattr(config, option), str) else entries or ():
+            is_found = entry == "all-linear" or any(name.endswith(f".{entry}") for name in names)
+            require(is_found, f"lora's {option} has {entry!r}, but no module of the model is called that.")
     config.task_type = task
     config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in model.modules())
     with _blamed("use these lora settings"), seeded_torch(derive_seed(Purpose.NEW_WEIGHTS)):
@@ -61,9 +73,13 @@ def add_adapter(model: PreTrainedModel, config: Any, task: str | None) -> None:
 
 
 def load_adapter(model: PreTrainedModel, source: str) -> None:
-    from peft import PeftModel
+    from peft import PeftConfig, PeftModel
 
     with _blamed(f"load the adapter {source!r}"):
+        task = PeftConfig.from_pretrained(source).task_type
+        require(
+            task != ("CAUSAL_LM" if is_classifier(model) else "SEQ_CLS"), "it is for another kind of model."
+        )
         PeftModel.from_pretrained(model, source, is_trainable=True, strict_adapter_check="error")
     check_adapter(model)
 
@@ -76,7 +92,7 @@ def check_adapter(model: PreTrainedModel) -> None:
     )
     is_variant = any(layer.lora_variant for layer in layers) and not configs[0].use_dora
     require(
-        not is_variant and not configs[0].layer_replication,
+        not (is_variant or configs[0].layer_replication or configs[0].lora_bias),
         "Of LoRA's variants, only rsLoRA and DoRA are supported.",
     )
     require(
@@ -90,7 +106,7 @@ def unfreeze_adapter(model: PreTrainedModel) -> None:
     from peft.functional import set_requires_grad
 
     check_adapter(model)
-    if not any(weight.requires_grad for weight in model.parameters()):
+    if not any(weight.requires_grad for name, weight in model.named_parameters() if ".lora_" in name):
         set_requires_grad(model, adapter_of(model)[0])
 
 

@@ -22,6 +22,7 @@ def merged_copy(model: PreTrainedModel) -> PreTrainedModel:
         if isinstance(base, nn.Linear | nn.Embedding):  # Merging into a tied weight would change its twin.
             base.weight = nn.Parameter(base.weight.clone())
     _unwrap(model)
+    model.name_or_path = ""  # It is no longer that model, which a new adapter would name as its base.
     vars(model).pop("peft_config", None)
     model._hf_peft_config_loaded = False
     head = model.get_output_embeddings()
@@ -47,9 +48,7 @@ def merged_layers(working_copy: nn.Module, source: nn.Module, dtype: torch.dtype
     layers = {
         name: layer
         for name, layer in adapted_layers(working_copy).items()
-        if type(layer.base_layer) in (nn.Linear, Conv1D)
-        and not layer.lora_variant
-        and not any(layer.lora_bias.values())
+        if type(layer.base_layer) in (nn.Linear, Conv1D) and not layer.lora_variant
     }
     try:
         for name, layer in layers.items():

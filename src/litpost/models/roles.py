@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from litpost.errors import UsageError, require
-from litpost.models.copies import frozen_copy
+from litpost.models.copies import frozen_copy, trainable_copy
 from litpost.models.loading import (
     ModelSource,
     adapter_base,
@@ -27,7 +27,7 @@ from litpost.models.lora import (
     unfreeze_adapter,
 )
 from litpost.models.merging import merged_copy
-from litpost.models.scalars import as_classifier, check_classifier
+from litpost.models.scalars import agree_on_padding, as_classifier, check_classifier
 
 # True, `peft.LoraConfig`'s arguments, or an adapter to continue. A `LoraConfig` itself is accepted too.
 LoraSettings = bool | Mapping[str, Any] | str | PathLike
@@ -40,7 +40,8 @@ def load_trainable(
     model = _with_its_adapter(source, role)
     if adapted_layers(model):
         require(
-            lora in (None, True, False), f"lora cannot apply: the {role} has an adapter, which is continued."
+            lora in (None, True, False),
+            f"lora cannot apply: the {role} has an adapter already. To continue it, set lora: true.",
         )
         if lora is False:
             model = merged_copy(model)
@@ -49,7 +50,8 @@ def load_trainable(
             not adapted_layers(model),
             f"The {role}'s adapter is a language model's. Give its merged export, or set lora: false.",
         )
-        model = as_classifier(model)
+        # A loaded language model stays the caller's own.
+        model = as_classifier(model if isinstance(source, str | PathLike) else trainable_copy(model))
     _check_kind(model, role, classifier)
     if adapted_layers(model):
         unfreeze_adapter(model)
@@ -59,6 +61,9 @@ def load_trainable(
         add_adapter(
             model, lora_config({} if lora is True else lora), "SEQ_CLS" if classifier else "CAUSAL_LM"
         )
+    if classifier and adapted_layers(model):
+        has_head = any(weight.requires_grad for weight in model.get_submodule("score").parameters())
+        require(has_head, "The adapter has no score head, so it is not a reward model's.")
     freeze_other_modalities(model)
     return model
 
@@ -92,7 +97,7 @@ def check_reads_same_ids(
     refusal = f"The {role} cannot read the actor's tokens"
     sizes = vocabulary_size(model), vocabulary_size(actor)
     try:
-        theirs = load_tokenizer(None, model.name_or_path).get_vocab() if model.name_or_path else None
+        theirs = load_tokenizer(None, name).get_vocab() if (name := model.config.name_or_path) else None
     except UsageError:
         theirs = None  # Its size is then all that there is to go by.
     require(
@@ -115,6 +120,8 @@ def _with_its_adapter(source: Any, role: str) -> PreTrainedModel:
         if is_for_scores and not is_classifier(model):
             model = as_classifier(model)
         load_adapter(model, location(source))
+        if is_for_scores:  # An adapter has no config to say where its score is read.
+            agree_on_padding(model, load_tokenizer(None, source))
         return model
     is_wrapped = hasattr(source, "get_base_model")  # A `PeftModel`.
     model = load_model(source.get_base_model() if is_wrapped else source, role)

@@ -61,9 +61,9 @@ def castable_weights(model: PreTrainedModel, dtype: torch.dtype) -> list[nn.Para
 
 
 def narrow_frozen_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Stores them in the compute type where that loses nothing, so that they need no cast beside them."""
+    """Stores matrices in the compute type where that loses nothing, so that they need no cast beside them."""
     for weight in castable_weights(model, dtype):
-        if not weight.requires_grad and weight.ndim > 1:
+        if not weight.requires_grad and weight.squeeze().ndim > 1:
             weight.data = narrowed(weight.data, dtype)
 
 
