@@ -20,7 +20,7 @@ from litpost.algorithms.optimization import (
     build_optimizer,
     build_scheduler,
     clip_gradients,
-    owners,
+    current_rates,
     reaching_all,
     unscale_gradients,
 )
@@ -120,9 +120,8 @@ class PostTrainingModule(ActorModule, ABC):
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
     ) -> None:
-        parts = zip(owners(optimizer, self.groups), optimizer.param_groups, strict=True)
-        for group, part in dict(reversed(list(parts))).items():
-            self.record(f"{group.prefix}lr", float(part["lr"]))
+        for group, lr in current_rates(optimizer, self.groups).items():
+            self.record(f"{group.prefix}lr", lr)
         while self._updates:
             optimizer.step(closure=optimizer_closure)  # Calls `training_step`, then the last backward.
             self.runners.weights_changed()

@@ -67,8 +67,9 @@ class DPO(PostTrainingModule):
         return Pair.from_row(row, chat)
 
     def loss(self, pack: Pack[Pair]) -> list[Term]:
+        reference = self._reference_log_probs(pack)  # First, while no activations are held.
         log_probs = _reply_log_probs(self.policy, pack)
-        replies = Replies(log_probs - self._reference_log_probs(pack), pack.tensor(_lengths(pack)))
+        replies = Replies(log_probs - reference, pack.tensor(_lengths(pack)))
         rewards = self.preference_loss.rewards(replies, self.beta)
         self.record("accuracy", wins(rewards))
         self.record("margin", margins(rewards))

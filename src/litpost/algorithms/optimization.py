@@ -84,10 +84,17 @@ def build_scheduler(optimizer: Optimizer, groups: list[WeightGroup], total_steps
     def shares(group: WeightGroup) -> Callable[[int], float]:
         return lambda step: group.share_of_lr(step, total_steps)
 
-    return LambdaLR(optimizer, [shares(group) for group in owners(optimizer, groups)])
+    return LambdaLR(optimizer, [shares(group) for group in _owners(optimizer, groups)])
 
 
-def owners(optimizer: Optimizer, groups: list[WeightGroup]) -> list[WeightGroup]:
+def current_rates(optimizer: Optimizer, groups: list[WeightGroup]) -> dict[WeightGroup, float]:
+    rates: dict[WeightGroup, float] = {}
+    for group, part in zip(_owners(optimizer, groups), optimizer.param_groups, strict=True):
+        rates.setdefault(group, float(part["lr"]))
+    return rates
+
+
+def _owners(optimizer: Optimizer, groups: list[WeightGroup]) -> list[WeightGroup]:
     """The group that each of the optimizer's own belongs to."""
     owner = {weight: group for group in groups for weight in group.weights}
     return [owner[part["params"][0]] if part["params"] else groups[0] for part in optimizer.param_groups]
