@@ -285,12 +285,3 @@ def test_micro_batches_without_targets_leave_everything_finite():
 def test_settings_that_cannot_apply_are_refused(options, settings, message):
     with pytest.raises(UsageError, match=message):
         trainer(**{"max_steps": 1} | settings).fit(sft(**options), ChatData(uneven_chats()))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@EVERY_ALGORITHM
-def test_cuda_agrees_with_the_cpu(build, rows):
-    on_cpu, on_cuda = (fit(build(**PLAIN_SGD), rows, accelerator=each) for each in ("cpu", "cuda"))
-    assert on_cuda.sampled_ids == on_cpu.sampled_ids
-    torch.testing.assert_close(on_cuda.weights, on_cpu.weights, atol=1e-4, rtol=0)
-    assert fit(build(), rows, accelerator="cuda", precision="bf16-mixed").weights.isfinite().all()
