@@ -1,5 +1,5 @@
 # litpost fit --config configs/reward.yaml
-# The second stage of sft.yaml, reward.yaml, ppo.yaml. It starts from the first SFT run's export.
+# Rows hold a pair as for DPO, with an optional `margin`, or one conversation and its `score`.
 seed_everything: 0
 trainer:
   max_epochs: 1
@@ -7,7 +7,7 @@ trainer:
 model:
   class_path: RewardModeling
   init_args:
-    backbone: runs/sft/version_0/export
+    backbone: HuggingFaceTB/SmolLM2-135M-Instruct
     centering: 0.01
 data:
   train: examples/preferences.jsonl

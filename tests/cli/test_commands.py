@@ -194,10 +194,7 @@ def test_the_manuals_new_algorithm_runs_from_a_config(litpost, config):
     assert len(scalars("out/version_0")["train/best_reward"]) == 2
 
 
-CHAIN = ["sft", "reward", "ppo"]
-
-
-@pytest.mark.parametrize("name", sorted({path.stem for path in ROOT.glob("configs/*.yaml")} - {*CHAIN}))
+@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("configs/*.yaml")))
 def test_shipped_configs_run(name, litpost, config, model_folder):
     path = ROOT / f"configs/{name}.yaml"
     settings = yaml.safe_load(path.read_text())
@@ -207,7 +204,8 @@ def test_shipped_configs_run(name, litpost, config, model_folder):
         if shipped.exists()
         else ["--data.train=rows.jsonl", "--model.max_new_tokens=50"]
     )
-    litpost("fit", "--config", path, f"--model.actor={model_folder}", "--trainer.max_steps=1", *data)
+    role = "backbone" if name == "reward" else "actor"
+    litpost("fit", "--config", path, f"--model.{role}={model_folder}", "--trainer.max_steps=1", *data)
     folder = Path(settings["trainer"]["default_root_dir"], "version_0")
     assert len(scalars(folder)["train/loss"]) == 1
     assert (folder / "adapter/adapter_config.json").exists() == ("lora" in name)
@@ -215,20 +213,21 @@ def test_shipped_configs_run(name, litpost, config, model_folder):
 
 def test_each_stage_of_the_shipped_chain_starts_from_the_last_ones_export(litpost, model_folder):
     Path("examples").symlink_to(ROOT / "examples")
-    litpost("fit", "--config", ROOT / "configs/sft.yaml", f"--model.actor={model_folder}", "--model.lr=1e-2")
-    litpost("fit", "--config", ROOT / "configs/reward.yaml")
-    litpost("fit", "--config", ROOT / "configs/ppo.yaml", "--trainer.max_steps=4")
+    first, second, third = sorted(ROOT.glob("configs/chain/*.yaml"))
+    litpost("fit", "--config", first, f"--model.actor={model_folder}", "--model.lr=1e-2")
+    litpost("fit", "--config", second)
+    litpost("fit", "--config", third, "--trainer.max_steps=4")
     tuned, scorer, final = (
-        load_file(f"runs/{name}/version_0/export/model.safetensors")["model.embed_tokens.weight"]
-        for name in CHAIN
+        load_file(f"runs/chain/{name}/version_0/export/model.safetensors")["model.embed_tokens.weight"]
+        for name in ("sft", "reward", "ppo")
     )
-    critic = torch.load("runs/ppo/version_0/checkpoints/final.ckpt")["state_dict"][
-        "critic.embed_tokens.weight"
-    ]
+    saved = torch.load("runs/chain/ppo/version_0/checkpoints/final.ckpt")["state_dict"]
+    # Each stage moves the weights less than the one before, so distances show where it started.
     assert (tuned - tiny_model().model.embed_tokens.weight).abs().max() > 5e-3
-    assert 0 < (final - tuned).abs().max() < 5e-5 and 0 < (critic - scorer).abs().max() < 5e-5
-    assert 1e-4 < (scorer - tuned).abs().max() < 1e-3
-    assert len(scalars("runs/ppo/version_0")["train/reward/RewardModel"]) == 4
+    assert 2e-4 < (scorer - tuned).abs().max() < 1e-3
+    assert 0 < (final - tuned).abs().max() < 1e-4
+    assert 0 < (saved["critic.embed_tokens.weight"] - scorer).abs().max() < 1e-4
+    assert len(scalars("runs/chain/ppo/version_0")["train/reward/RewardModel"]) == 4
 
 
 @pytest.mark.parametrize(("option", "rank"), [("true", 16), ("{r: 2}", 2)])

@@ -1,0 +1,21 @@
+# litpost fit --config configs/chain/3_ppo.yaml
+# Makes the pirate's the usual voice. It starts from the first export of each stage before it.
+seed_everything: 0
+trainer:
+  max_steps: 16
+  default_root_dir: runs/chain/ppo
+model:
+  class_path: PPO
+  init_args:
+    actor: runs/chain/sft/version_0/export
+    critic: runs/chain/reward/version_0/export
+    graders:
+      - class_path: RewardModel
+        init_args: {model: runs/chain/reward/version_0/export}
+    max_new_tokens: 16
+    overlong: {class_path: Overlong, init_args: {penalty: 1}}
+    lr: 2e-5
+    kl_beta: 0.05
+data:
+  train: examples/preferences.jsonl
+  batch_size: 16
