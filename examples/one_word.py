@@ -48,7 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--actor", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--algorithm", choices=ALGORITHMS, default="GRPO")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", default="runs/demo")
     options = parser.parse_args()
