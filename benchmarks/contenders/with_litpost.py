@@ -9,7 +9,7 @@ from litpost.algorithms import PostTrainingModule
 from litpost.data import ChatFormat
 from litpost.data.sequences import as_ids
 from litpost.hardware import default_micro_batch_tokens, keep_freed_memory
-from litpost.models import LanguageModel, load_tokenizer
+from litpost.models import LanguageModel, Runners, load_tokenizer
 from litpost.models.roles import load_trainable
 from litpost.models.working_copy import narrow_frozen_weights
 from litpost.sampling import Request, SamplingRules, declared_stop_ids, sampler_for
@@ -71,12 +71,13 @@ def sampling(workload: Workload, stopwatch: Stopwatch, lora: bool = False) -> No
     chat = ChatFormat(load_tokenizer(None, workload.model))
     dtype = torch.bfloat16 if workload.bf16 else torch.float32
     narrow_frozen_weights(actor, dtype)
-    model = LanguageModel(actor, dtype)
+    runners = Runners(dtype)
+    model = runners.of(actor, LanguageModel, actor.device)
     sampler = sampler_for(model, chat.tokenizer, default_micro_batch_tokens(actor.device))
     rules = SamplingRules(workload.max_new_tokens, stop_ids=declared_stop_ids(actor, chat))
     stopwatch.start()
     for step, batch in enumerate(workload.encoded):
-        model.weights_changed()
+        runners.weights_changed()
         requests = [
             Request(as_ids(ids), (step, row, sample))
             for row, (ids, _) in enumerate(batch)

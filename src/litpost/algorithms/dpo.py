@@ -71,7 +71,7 @@ class DPO(PostTrainingModule):
         log_probs = _reply_log_probs(self.policy, pack)
         replies = Replies(log_probs - reference, pack.tensor(_lengths(pack)))
         rewards = self.preference_loss.rewards(replies, self.beta)
-        self.record("accuracy", wins(rewards))
+        self.record("accuracy", wins(margins(rewards)))
         self.record("margin", margins(rewards))
         for side, name in enumerate(("chosen", "rejected")):
             self.record(f"{name}_reward", rewards[:, side])

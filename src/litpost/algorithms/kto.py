@@ -14,6 +14,7 @@ from litpost.data import Batch, ChatFormat, Demonstration, Feedback, Pack, Row, 
 from litpost.errors import require, require_between
 from litpost.models.loading import ModelSource
 from litpost.objectives import Term, Unit
+from litpost.objectives.preferences import wins
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +80,7 @@ class KTO(PostTrainingModule):
         gains = torch.where(labels, rewards - baseline, baseline - rewards)
         losses = (-gains).sigmoid()
         losses = torch.where(labels, self.desirable_weight * losses, self.undesirable_weight * losses)
-        self.record("accuracy", (gains.sign() + 1) / 2)
+        self.record("accuracy", wins(gains))
         self.record("desirable_reward", rewards[pack.tensor(np.flatnonzero(is_desirable))])
         self.record("undesirable_reward", rewards[pack.tensor(np.flatnonzero(~is_desirable))])
         return [Term(losses.sum(), Unit.ITEMS)]

@@ -51,7 +51,7 @@ class RewardModeling(PostTrainingModule):
         pair_losses = -logsigmoid(margins(pairs) - pack.tensor(targets[sizes == 2]))
         self.record("score", scores)
         if len(pairs):
-            self.record("accuracy", wins(pairs))
+            self.record("accuracy", wins(margins(pairs)))
             self.record("margin", margins(pairs))
         if len(errors):
             self.record("squared_error", errors)

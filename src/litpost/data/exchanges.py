@@ -94,9 +94,8 @@ class Exchange:
 def _repeats(turns: list[Message], history: list[Message]) -> bool:
     """Many data sets give the prompt twice: in its own column, and at the start of the reply."""
     if turns[0]["role"] == "user" and history[-1]["role"] not in ("user", "tool", "ipython"):
-        return (
-            len(turns) > len(history) and turns[: len(history)] == history
-        )  # Or else it is the user's turn.
+        # Unless it repeats the prompt, this is simply the user's next turn.
+        return len(turns) > len(history) and turns[: len(history)] == history
     return turns[0]["role"] in ("system", "developer", "user")
 
 

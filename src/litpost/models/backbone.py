@@ -53,10 +53,6 @@ class Backbone:
         if activation_checkpointing:
             self._copy.checkpoint_layers()
 
-    def weights_changed(self) -> None:
-        """Call after anything changes the source's weights. The next use catches up."""
-        self._casts.are_stale = True
-
     @contextmanager
     def running(self) -> Iterator[PreTrainedModel]:
         """The working copy, up to date."""

@@ -30,6 +30,7 @@ class Runners:
         return self._built[source][0]
 
     def weights_changed(self) -> None:
+        """Call after anything changes a source's weights. The next use catches up."""
         self._casts.are_stale = True
 
     def clear(self) -> None:

@@ -21,9 +21,9 @@ def margins(rewards: Tensor) -> Tensor:
     return rewards[:, 0] - rewards[:, 1]
 
 
-def wins(rewards: Tensor) -> Tensor:
-    """1 where the chosen reply is ahead, and a half for a tie, as guessing would get."""
-    return (margins(rewards).sign() + 1) / 2
+def wins(leads: Tensor) -> Tensor:
+    """1 for each lead above 0, and a half for a tie, as guessing would get."""
+    return (leads.sign() + 1) / 2
 
 
 class PreferenceLoss(ABC):
