@@ -11,6 +11,7 @@ from litpost import DPO, GRPO, GSPO, KTO, PPO, SFT, ChatData, RewardModeling
 from litpost.algorithms import OnlineModule
 from litpost.data import Demonstration, Pack, TokenSequence
 from litpost.data.sequences import as_ids
+from litpost.models.sharding import whole
 from litpost.objectives import Constant
 from tests.tiny import tiny_model, tiny_tokenizer
 
@@ -92,7 +93,7 @@ sft, dpo, kto, reward_modeling, ppo, grpo, gspo = (
 
 
 def flat(tensors):
-    return torch.cat([tensor.detach().flatten().cpu() for tensor in tensors])
+    return torch.cat([whole(tensor.detach()).flatten().cpu() for tensor in tensors])
 
 
 class History(L.Callback):

@@ -7,7 +7,7 @@ trainer:
 model:
   class_path: RewardModeling
   init_args:
-    backbone: runs/chain/sft/version_0/export
+    backbone: runs/chain/sft/export
     centering: 0.01
 data:
   train: examples/preferences.jsonl

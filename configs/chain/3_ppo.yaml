@@ -7,11 +7,11 @@ trainer:
 model:
   class_path: PPO
   init_args:
-    actor: runs/chain/sft/version_0/export
-    critic: runs/chain/reward/version_0/export
+    actor: runs/chain/sft/export
+    critic: runs/chain/reward/export
     graders:
       - class_path: RewardModel
-        init_args: {model: runs/chain/reward/version_0/export}
+        init_args: {model: runs/chain/reward/export}
     max_new_tokens: 16
     overlong: {class_path: Overlong, init_args: {penalty: 1}}
     lr: 2e-5

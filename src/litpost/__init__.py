@@ -6,12 +6,27 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from litpost.algorithms import DPO, GRPO, GSPO, KTO, PPO, SFT, RewardModeling
     from litpost.data import ChatData
-    from litpost.errors import UsageError
+    from litpost.errors import RunStopped, UsageError
 
-__all__ = ["DPO", "GRPO", "GSPO", "KTO", "PPO", "SFT", "ChatData", "RewardModeling", "UsageError"]
+__all__ = [
+    "DPO",
+    "GRPO",
+    "GSPO",
+    "KTO",
+    "PPO",
+    "SFT",
+    "ChatData",
+    "RewardModeling",
+    "RunStopped",
+    "UsageError",
+]
 
 # Resolved on first use, so that `litpost --help` does not wait for torch.
-_HOMES = dict.fromkeys(__all__, "algorithms") | {"ChatData": "data", "UsageError": "errors"}
+_HOMES = dict.fromkeys(__all__, "algorithms") | {
+    "ChatData": "data",
+    "RunStopped": "errors",
+    "UsageError": "errors",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,9 +1,12 @@
 """The little that litpost asks of `torch.distributed`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+
+from litpost.errors import UsageError
 
 T = TypeVar("T")
 
@@ -22,6 +25,19 @@ class Ranks:
         values: list[Any] = [None] * self.count
         dist.all_gather_object(values, value)
         return values
+
+    def on_first(self, action: Callable[[], T]) -> T:
+        """Only the first rank acts. All get its result or its `UsageError`, and all must call this."""
+        if self.count == 1:
+            return action()
+        try:
+            outcome: Any = action() if self.index == 0 else None
+        except UsageError as error:
+            outcome = error
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, UsageError):
+            raise outcome
+        return outcome
 
     def wait_for_first(self, event: str) -> None:
         """Returns once the first rank has come this far. That rank never waits, so it may call this alone."""

@@ -1,6 +1,7 @@
 """The errors that a user can fix."""
 
 import math
+import re
 from collections.abc import Collection
 from numbers import Integral, Real
 
@@ -13,9 +14,27 @@ class RowError(UsageError):
     """One row cannot be used. The data module adds where the row is and how to skip it."""
 
 
+class RunStopped(SystemExit):
+    """The run was asked to stop, and is saved. Every rank raises it."""
+
+    STATUS = 75  # EX_TEMPFAIL: try again later.
+
+
+def printable(message: object) -> str:
+    """Messages quote users' files and models' text, which must not steer the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in str(message))
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)
+
+
+def require_local(folder: object) -> None:
+    require(
+        not re.match(r"[a-zA-Z][\w+.-]+:/", str(folder)),
+        f"{folder} is a URL. Give a folder on a local or shared filesystem.",
+    )
 
 
 def require_choice(name: str, value: str, choices: Collection[str]) -> None:

@@ -21,11 +21,16 @@ class Purpose(IntEnum):
     GENERATION = 4
     RESAMPLING = 5
     NEW_WEIGHTS = 6
+    DROPOUT = 7
+
+
+def run_seed() -> int:
+    """The one given to Lightning's `seed_everything`, or 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
 def derive_seed(purpose: Purpose, *keys: int) -> Seed:
-    """The run's seed is the one given to Lightning's `seed_everything`, or 0."""
-    return (int(os.environ.get("PL_GLOBAL_SEED", 0)), purpose, *keys)
+    return (run_seed(), purpose, *keys)
 
 
 def generator(seed: Seed) -> np.random.Generator:
@@ -33,9 +38,13 @@ def generator(seed: Seed) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed[0], spawn_key=seed[1:]))
 
 
+def torch_seed(seed: Seed) -> int:
+    return int(generator(seed).integers(2**63))
+
+
 @contextmanager
 def seeded_torch(seed: Seed) -> Iterator[None]:
     """For libraries that draw from torch's global generator, which is left as it was."""
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(generator(seed).integers(2**63)))
+        torch.default_generator.manual_seed(torch_seed(seed))
         yield

@@ -1,9 +1,7 @@
-"""Runs that must not depend on the number of ranks. As a script, it does them all on two."""
+"""Runs that must not depend on the number of ranks."""
 
-import pickle
 import time
 from functools import partial
-from pathlib import Path
 
 import torch
 
@@ -155,8 +153,6 @@ OTHERS = {
     ),
 }
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    results = {name: run(strategy="ddp", devices=2) for name, run in (TRAINING | VALIDATION | OTHERS).items()}
-    Path(f"rank{torch.distributed.get_rank()}.pickle").write_bytes(pickle.dumps(results))
-    torch.distributed.barrier()
+
+def on_two_ranks():
+    return {name: run(strategy="ddp", devices=2) for name, run in (TRAINING | VALIDATION | OTHERS).items()}

@@ -203,7 +203,7 @@ def test_a_resumed_run_ends_with_the_unbroken_runs_weights():
     saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1)
     unbroken = run(callbacks=[saver], enable_checkpointing=True)
     assert all(torch.equal(run(ckpt_path=f"saved/step={step}.ckpt"), unbroken) for step in (1, 3))
-    with pytest.raises(UsageError, match=r"critic_lr=0\.001 cannot apply"):
+    with pytest.raises(UsageError, match=r"critic_lr: was .*, is now 0\.001"):
         fit(ppo(lr=1e-3, lora={"r": 2}), prompts(), ckpt_path="saved/step=1.ckpt")
 
 

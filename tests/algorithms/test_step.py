@@ -114,7 +114,7 @@ def test_a_vision_tower_is_left_as_it_is():
 def test_resuming_with_another_rate_is_refused():
     fit(module := sft(lr=1e-2), uneven_chats(), steps=1)
     module.trainer.save_checkpoint("one.ckpt")
-    with pytest.raises(UsageError, match=r"the checkpoint continues with lr=0\.01"):
+    with pytest.raises(UsageError, match=r"lr: was 0\.01, is now"):
         fit(sft(lr=1e-5), uneven_chats(), ckpt_path="one.ckpt")
 
 

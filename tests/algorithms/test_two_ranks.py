@@ -1,24 +1,16 @@
-import os
-import pickle
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
 
-from tests.algorithms.rank_scenarios import FAMILY, OTHERS, TRAINING, VALIDATION
+from tests.algorithms.rank_scenarios import FAMILY, OTHERS, TRAINING, VALIDATION, on_two_ranks
+from tests.processes import on_ranks
 from tests.support import assert_close_in_norm, assert_runs_agree
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory, pytestconfig):
+def ranks(tmp_path_factory):
     """What each of two real DDP processes saw."""
-    folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath), "PL_GLOBAL_SEED": "0"}
-    command = [sys.executable, "-m", "tests.algorithms.rank_scenarios"]
-    subprocess.run(command, cwd=folder, env=environment, check=True, timeout=400)
-    return [pickle.loads((folder / f"rank{rank}.pickle").read_bytes()) for rank in (0, 1)]
+    return on_ranks(2, on_two_ranks, folder=tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("name", TRAINING)

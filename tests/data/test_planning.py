@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from litpost.data import Demonstration, Planner, TokenSequence
-from litpost.data.planning import minibatches
+from litpost.data.planning import measured, minibatches
 from litpost.data.sequences import as_ids
 from litpost.data.tree import PrefixTree
 from litpost.distributed import Ranks
@@ -65,3 +65,19 @@ def test_minibatches_hold_each_item_once(count, size, seed):
     parts = minibatches(range(count), size, (seed,))
     assert sorted(item for part in parts for item in part) == list(range(count))
     assert all(len(part) == size for part in parts[:-1])
+
+
+@given(st.lists(items, max_size=9), st.integers(1, 4), st.integers(1, 30), st.booleans())
+def test_fillers_give_every_rank_as_many_packs_and_change_no_other(batch, count, budget, shares_prefixes):
+    plain, filled = (
+        [
+            Planner(Ranks(rank, count), budget, shares_prefixes, CPU, lockstep).packs(batch)
+            for rank in range(count)
+        ]
+        for lockstep in (False, True)
+    )
+    assert set(map(len, filled)) == {max(map(len, plain))}
+    for expected, packs in zip(plain, filled, strict=True):
+        assert [found for _, found in measured(packs, lambda pack: pack.items)] == [
+            pack.items for pack in expected
+        ]

@@ -1,14 +1,18 @@
 """The part of every algorithm that holds the model: loading it, running it, sampling from it, saving it."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from os import PathLike
 from typing import Any, ClassVar
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 from transformers import PreTrainedModel
 
-from litpost.algorithms.trainer_settings import check_trainer, compute_type, data_of
+from litpost.algorithms.trainer_settings import check_trainer, compute_type, data_of, ranks_of
+from litpost.checkpoints.settings import Settings, constructor_arguments, described, readable
+from litpost.cluster.failures import FailTogether
+from litpost.cluster.strategies import ShardedStrategy
 from litpost.data import ChatFormat, Planner
 from litpost.data.rows import Content
 from litpost.distributed import Ranks
@@ -19,15 +23,16 @@ from litpost.models import (
     LanguageModel,
     Runners,
     context_length,
-    export_adapter,
-    export_model,
     load_tokenizer,
     vocabulary_size,
 )
-from litpost.models.loading import ModelSource, TokenizerSource
+from litpost.models.card import Provenance
+from litpost.models.export import export
+from litpost.models.loading import ModelSource, TokenizerSource, lasting_name
 from litpost.models.lora import adapted_layers, adapter_of
 from litpost.models.roles import LoraSettings, load_reference, load_trainable
 from litpost.models.runners import BackboneT
+from litpost.models.sharding import Shards
 from litpost.models.working_copy import narrow_frozen_weights
 from litpost.sampling import Sampler, SamplingRules, declared_stop_ids, sampler_for
 from litpost.sampling.replies import replies
@@ -49,6 +54,12 @@ class ActorModule(LightningModule):
 
     trains_classifier: ClassVar[bool] = False
     takes_ratios: ClassVar[bool] = False
+    # A resume compares these by what they load or build, or lets them change.
+    uncompared_options: ClassVar[frozenset[str]] = frozenset(
+        {"actor", "backbone", "tokenizer", "lora", "reference", "critic", "optimizer"}
+        | {"micro_batch_tokens", "activation_checkpointing", "tune_allocator", "sampler_cache_gb"}
+        | {"reference_cache", "skip_nonfinite_gradients"}
+    )
 
     def __init__(
         self,
@@ -86,7 +97,14 @@ class ActorModule(LightningModule):
         self.tune_allocator = tune_allocator
         self.chat = ChatFormat(self.tokenizer, vocabulary_size=vocabulary_size(self.actor))
         self.runners = Runners()
+        self.cache_bytes: int | None = None
         self.is_own_reference = self._runs_reference = False
+        self.base = lasting_name(self.actor)
+        self.settings: Settings = {}
+        self._options: Settings = {}
+        for name, value in constructor_arguments(self).items():
+            if name not in self.uncompared_options:
+                self._options |= described(name, value, not type(self).__module__.startswith("litpost"))
 
     def keep_reference(self, source: ModelSource | None = None) -> None:
         """Freeze a reference: `source`, or the actor as it is now, before any checkpoint is restored."""
@@ -95,7 +113,11 @@ class ActorModule(LightningModule):
 
     def release_reference(self) -> None:
         """Frees the device of the reference for the rest of this run. An adapter's costs nothing there."""
-        if self.reference is not None and not self._shares_weights(self.reference):
+        if (
+            self.reference is not None
+            and not self.runners.shards
+            and not self._shares_weights(self.reference)
+        ):
             self.runners.clear()
             self.reference.cpu()
             self._runs_reference = False
@@ -131,12 +153,12 @@ class ActorModule(LightningModule):
 
     @property
     def ranks(self) -> Ranks:
-        return Ranks() if self._trainer is None else Ranks(self.trainer.global_rank, self.trainer.world_size)
+        return Ranks() if self._trainer is None else ranks_of(self.trainer)
 
     @property
     def planner(self) -> Planner:
         is_packed = all(backbone.packed for backbone in self.backbones())
-        return Planner(self.ranks, self.pack_tokens, is_packed, self.actor.device)
+        return Planner(self.ranks, self.pack_tokens, is_packed, self.actor.device, bool(self.runners.shards))
 
     @property
     def pack_tokens(self) -> int:
@@ -144,7 +166,9 @@ class ActorModule(LightningModule):
 
     @property
     def sampler(self) -> Sampler:
-        return sampler_for(self.policy, self.tokenizer, self.pack_tokens)
+        """With sharded weights, all ranks must ask for it together."""
+        model = self.runners.for_sampling(self.policy)
+        return sampler_for(model, self.tokenizer, self.pack_tokens, self.cache_bytes)
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
@@ -161,7 +185,7 @@ class ActorModule(LightningModule):
         temperature: float = 0.0,
         seed: int = 0,
     ) -> list[str]:
-        """The actor's reply to each prompt, greedy by default. It needs no trainer and no other rank."""
+        """The actor's reply to each prompt, greedy by default. Only a sharded run needs the other ranks."""
         self.runners.weights_changed()
         rules = self.generation_rules(max_new_tokens, temperature)
         return replies(self.sampler, self.chat, prompts, rules, seed, context_length(self.actor))
@@ -169,39 +193,63 @@ class ActorModule(LightningModule):
     def generation_rules(self, max_new_tokens: int, temperature: float) -> SamplingRules:
         return SamplingRules(max_new_tokens, temperature, stop_ids=self.stop_ids)
 
-    def export(self, folder: str | PathLike, merge: bool = True) -> None:
-        """Write the actor and its tokenizer for plain Transformers. The first rank writes; others wait.
+    def export(self, folder: str | PathLike, merge: bool = True) -> list[str]:
+        """Write the actor for plain Transformers or, without `merge`, its adapter for peft.
 
-        Without `merge`, only the adapter is written, for peft.
+        The first rank writes, and gets the names of the files. Any other that calls this waits for it.
+        During a sharded run, all must.
         """
         require(
             merge or self.has_adapter, "There is no adapter to export: this module trains the full weights."
         )
-        if self.ranks.index == 0 and merge:
-            export_model(self.actor, self.tokenizer, self.stop_ids, folder)
-        elif self.ranks.index == 0:
-            export_adapter(self.actor, self.tokenizer, folder)
+        provenance = Provenance(type(self).__name__, self.global_step, self.base, readable(self.settings))
+        files = []
+        with self.runners.shards.unsharded() if self.runners.shards else nullcontext():
+            if self.ranks.index == 0:
+                files = export(self.actor, self.tokenizer, self.stop_ids, provenance, folder, merge)
         self.ranks.wait_for_first(f"export {folder}")
+        return files
+
+    def configure_callbacks(self) -> list[Callback]:
+        """Lightning's one hook before it sets the strategy up."""
+        ShardedStrategy.adopt(self.trainer.strategy)
+        is_watched = any(isinstance(each, FailTogether) for each in self.trainer.callbacks)  # type: ignore[attr-defined]
+        is_alone = getattr(self.trainer.strategy, "num_processes", 1) * self.trainer.num_nodes == 1
+        return [] if is_watched or is_alone else [FailTogether()]
 
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer)
+        self._end_run()  # Lightning has no teardown after an exception.
+        device, dtype = self.trainer.strategy.root_device, compute_type(self.trainer)
+        is_sharded = isinstance(self.trainer.strategy, ShardedStrategy)
         self.chat = data_of(self.trainer).chat_format(self.chat)
-        self.runners = Runners(compute_type(self.trainer))
+        self.runners = Runners(dtype, Shards(device, dtype) if is_sharded else None)
         self._runs_reference = self.reference is not None
         for model in self.children():
             model.float()  # Whatever an earlier run left. Lightning converts after this for `bf16-true`.
             if self.has_adapter and isinstance(model, PreTrainedModel):
-                narrow_frozen_weights(model, self.runners.dtype)
-        if stage == "fit" and self.tune_allocator and self.trainer.strategy.root_device.type == "cpu":
+                narrow_frozen_weights(model, dtype)
+        if stage == "fit" and self.tune_allocator and device.type == "cpu":
             keep_freed_memory()
 
+    def configure_model(self) -> None:
+        if self.runners.shards:
+            self.backbones()  # Each is sharded as it is built.
+            self.runners.shards.replicate_rest(self)
+
     def teardown(self, stage: str) -> None:
-        self.runners = Runners()
+        self._end_run()
         for model in self._frozen.values():
             model.cpu()
         if self.has_adapter:
             for child in self.children():
                 child.float()
+
+    def _end_run(self) -> None:
+        if self.runners.shards:
+            self.runners.shards.unshard()
+            self.cpu()
+        self.runners = Runners()
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """Converts weights but not buffers: under `bf16-true`, rounded RoPE frequencies change the model."""

@@ -12,7 +12,6 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim import Optimizer
 
-from litpost.algorithms.actor import ActorModule
 from litpost.algorithms.metrics import Means, Values
 from litpost.algorithms.optimization import (
     OptimizerFactory,
@@ -24,14 +23,17 @@ from litpost.algorithms.optimization import (
     reaching_all,
     unscale_gradients,
 )
+from litpost.algorithms.resumable import ResumableModule
 from litpost.algorithms.trainer_settings import total_steps
+from litpost.cluster.strategies import settle_buckets
 from litpost.data import Batch, ChatFormat, Pack, Row, Update
 from litpost.errors import require, require_between, require_instance
 from litpost.models.loading import ModelSource
 from litpost.objectives import Cosine, Schedule, Term, Unit
+from litpost.seeding import Purpose, derive_seed, torch_seed
 
 
-class PostTrainingModule(ActorModule, ABC):
+class PostTrainingModule(ResumableModule, ABC):
     """An algorithm says how a row is encoded and what a pack's loss is. This class does the rest.
 
     Args:
@@ -65,6 +67,7 @@ class PostTrainingModule(ActorModule, ABC):
         self.optimizer_factory = optimizer
         self.skip_nonfinite_gradients = skip_nonfinite_gradients
         self.step_tokens = 0
+        self._is_filling = False
         self._means = {"train": Means(), "val": Means()}
         self.groups: list[WeightGroup] = []
         self._updates: list[Update] = []
@@ -96,7 +99,7 @@ class PostTrainingModule(ActorModule, ABC):
         items, totals = self.items(batch), self._validation_totals
         self._validated += items
         for pack in self.planner.packs(items):
-            for term in self.loss(pack):
+            for term in self._terms(pack):
                 totals[term.unit] = totals.get(term.unit, 0.0) + float(term.total)
 
     def weight_groups(self) -> list[WeightGroup]:
@@ -105,7 +108,18 @@ class PostTrainingModule(ActorModule, ABC):
 
     def record(self, name: str, values: Values) -> None:
         """Add to the mean that is logged as `train/name` or `val/name`, over all packs and ranks."""
-        self._means["train" if self.trainer.training else "val"].add(name, values)
+        if not self._is_filling:
+            self._means["train" if self.trainer.training else "val"].add(name, values)
+
+    def _terms(self, pack: Pack) -> Sequence[Term]:
+        """A filler's loss counts for nothing, and records nothing."""
+        self._is_filling = pack.is_filler
+        try:
+            return [
+                term._replace(total=term.total * 0) if pack.is_filler else term for term in self.loss(pack)
+            ]
+        finally:
+            self._is_filling = False
 
     # The step. Lightning counts one optimizer step for each batch, however many updates it holds.
 
@@ -114,6 +128,8 @@ class PostTrainingModule(ActorModule, ABC):
         self.step_tokens = 0
         self.zero_grad()
         self.runners.weights_changed()
+        if self.dropout:
+            torch.manual_seed(torch_seed(derive_seed(Purpose.DROPOUT, batch.index, self.ranks.index)))
         with torch.no_grad():
             self._updates = self.plan(batch)
 
@@ -136,20 +152,26 @@ class PostTrainingModule(ActorModule, ABC):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """All of one update but its last backward pass, which is the only one that DDP reduces."""
         self.zero_grad()
-        update = self._updates[0]
-        earlier = torch.zeros((), dtype=torch.float32, device=self.device)
-        for pack in update.packs[:-1]:
-            loss = self._normalised_loss(pack, update)
-            self.trainer.strategy.backward(loss, self.trainer.optimizers[0])
-            earlier += loss.detach()
-        last = self._normalised_loss(update.packs[-1], update) if update.packs else 0
-        loss = reaching_all(earlier + last, self._trainable_weights())
+        update, shards = self._updates[0], self.runners.shards
+        early = update.packs if shards else update.packs[:-1]  # FSDP reduces in every backward pass.
+        loss = torch.zeros((), dtype=torch.float32, device=self.device)
+        for pack in early:
+            part = self._normalised_loss(pack, update)
+            self.trainer.strategy.backward(part, self.trainer.optimizers[0])
+            loss += part.detach()
+        weights = [weight for weight in self.parameters() if weight.requires_grad]
+        if shards:
+            shards.finish_gradients(weights)
+            loss.requires_grad_()
+        else:
+            last = self._normalised_loss(update.packs[-1], update) if update.packs else 0
+            loss = reaching_all(loss + last, weights)
         self.record("loss", loss)
         return loss
 
     def _normalised_loss(self, pack: Pack, update: Update) -> Tensor:
         """The one place where losses are divided. DDP averages over ranks, so that is undone here."""
-        terms = [term.total * (self.ranks.count / update.count(term.unit)) for term in self.loss(pack)]
+        terms = [term.total * (self.ranks.count / update.count(term.unit)) for term in self._terms(pack)]
         return torch.stack(terms).sum()
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -186,30 +208,18 @@ class PostTrainingModule(ActorModule, ABC):
     def configure_optimizers(self) -> OptimizerLRScheduler:
         self.groups = self.weight_groups()
         optimizer = build_optimizer(self.groups, self.weight_decay, self.optimizer_factory)
+        self.note_optimizer(optimizer if self.optimizer_factory else None)
         scheduler = build_scheduler(optimizer, self.groups, total_steps(self.trainer))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def is_waiting(self, group: WeightGroup) -> bool:
         return bool(group.delay) and self.global_step < group.first_step(total_steps(self.trainer))
 
-    def _trainable_weights(self) -> list[torch.nn.Parameter]:
-        return [weight for weight in self.parameters() if weight.requires_grad]
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._trainer is not None and self.trainer.state.fn == "fit" and checkpoint.get("lr_schedulers"):
-            saved = checkpoint["lr_schedulers"][0]["base_lrs"]
-            groups = self.weight_groups()
-            for group, lr in zip(groups, (saved[0], saved[-1]), strict=False):
-                name = f"{group.prefix}lr"
-                require(
-                    lr == group.lr,
-                    f"{name}={group.lr} cannot apply: the checkpoint continues with {name}={lr}.",
-                )
-
     def on_fit_start(self) -> None:
         self._means["train"] = Means()
         if not self.has_adapter:
             self.actor.name_or_path = ""  # Or a later adapter would name the untrained model as its base.
+        settle_buckets(self.trainer.strategy.model)
         self.train()  # Only to spare the user Lightning's warning: the working copy has its own mode.
 
     def on_fit_end(self) -> None:

@@ -1,6 +1,7 @@
 """Direct preference optimisation (arXiv:2305.18290), and its variants."""
 
 import math
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -97,15 +98,15 @@ class DPO(PostTrainingModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if self.reference_cache is not None:
-            self.reference_cache.forget()
+        if self.reference_cache is not None and self.reference is not None:
+            self.reference_cache.start(self.reference, self.runners.dtype, self.trainer.strategy.root_device)
 
     @torch.no_grad()
     def _fill_cache(self) -> None:
         if self.reference_cache is None or self.reference_cache.is_filled:
             return
         batches = [batch.examples for batch in batches_of_run(self.trainer)]
-        self.reference_cache.fill(batches, self.reference_policy, self.planner, _reply_log_probs)
+        self.reference_cache.fill(batches, self.planner, partial(_reply_log_probs, self.reference_policy))
         self.release_reference()
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from litpost.algorithms.base import PostTrainingModule
 from litpost.algorithms.trainer_settings import data_of
 from litpost.data import Batch, ChatFormat, Demonstration, Feedback, Pack, Row, TokenSequence, Update
+from litpost.data.planning import measured
 from litpost.errors import require, require_between
 from litpost.models.loading import ModelSource
 from litpost.objectives import Term, Unit
@@ -108,7 +109,9 @@ class KTO(PostTrainingModule):
             for prompt, row in zip(prompts, rows, strict=True)
             for reply, _ in row.replies
         ]
-        total = sum(float(self._log_ratios(pack).sum()) for pack in self.planner.packs(mismatched))
+        total = sum(
+            float(each.sum()) for _, each in measured(self.planner.packs(mismatched), self._log_ratios)
+        )
         return max(sum(self.ranks.gather(total)) / len(mismatched), 0.0)
 
 

@@ -18,7 +18,7 @@ from litpost.graders.interface import GraderFunction
 from litpost.models import vocabulary_size
 from litpost.models.loading import ModelSource
 from litpost.rollout import Player, Trajectory
-from litpost.sampling import Sampler, SamplingRules, sampler_for
+from litpost.sampling import SamplingRules
 from litpost.seeding import Purpose, Seed, derive_seed
 
 
@@ -78,10 +78,6 @@ class OnlineModule(PostTrainingModule):
         self.graders = panel
         self.rules = rules
         self.cache_bytes = None if sampler_cache_gb is None else math.ceil(sampler_cache_gb * 2**30)
-
-    @property
-    def sampler(self) -> Sampler:
-        return sampler_for(self.policy, self.tokenizer, self.pack_tokens, self.cache_bytes)
 
     @property
     def stop_ids(self) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -11,13 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from litpost.algorithms.trainer_settings import max_grad_norm
 from litpost.errors import UsageError, require
+from litpost.models.sharding import whole
 from litpost.objectives import Schedule
 from litpost.objectives.schedules import span_steps
 
 OptimizerFactory = Callable[[Iterable, float], Optimizer]
-
-DEFAULT_MAX_GRAD_NORM = 1.0
 
 
 @dataclass(eq=False)
@@ -79,12 +80,20 @@ def build_optimizer(
         ) from error
 
 
+class _Scheduler(LambdaLR):
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Works out the next rate again, because the saved one is for the run's length as it was then."""
+        super().load_state_dict(state_dict)
+        for part, share in zip(self.optimizer.param_groups, self.lr_lambdas, strict=True):
+            part["lr"] = part["initial_lr"] * share(self.last_epoch)
+
+
 def build_scheduler(optimizer: Optimizer, groups: list[WeightGroup], total_steps: float) -> LambdaLR:
     # Functions, not objects, which the scheduler would try to save.
     def shares(group: WeightGroup) -> Callable[[int], float]:
         return lambda step: group.share_of_lr(step, total_steps)
 
-    return LambdaLR(optimizer, [shares(group) for group in _owners(optimizer, groups)])
+    return _Scheduler(optimizer, [shares(group) for group in _owners(optimizer, groups)])
 
 
 def current_rates(optimizer: Optimizer, groups: list[WeightGroup]) -> dict[WeightGroup, float]:
@@ -123,13 +132,12 @@ def unscale_gradients(trainer: Trainer, optimizer: Optimizer) -> bool:
 def clip_gradients(trainer: Trainer, group: WeightGroup) -> float:
     """Clips as the group or else the trainer says, or to a norm of 1. Returns the norm before."""
     parameters = [each for each in group.weights if each.grad is not None]
-    total = torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
+    total = whole(torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None]))
     norm = float(total)
-    limits = (group.max_grad_norm, trainer.gradient_clip_val, DEFAULT_MAX_GRAD_NORM)
-    limit = next(each for each in limits if each is not None)
+    limit = max_grad_norm(trainer) if group.max_grad_norm is None else group.max_grad_norm
     if parameters and limit > 0 and math.isfinite(norm):
         if trainer.gradient_clip_algorithm == "value" and group.max_grad_norm is None:
-            torch.nn.utils.clip_grad_value_(parameters, limit)
+            torch.nn.utils.clip_grad_value_(parameters, limit, foreach=False)  # Shards have no foreach clamp.
         elif norm > limit:
             torch.nn.utils.clip_grads_with_norm_(parameters, limit, total)
     return norm

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from litpost.algorithms.online import OnlineModule
 from litpost.data import Pack, TokenSequence, Update
-from litpost.data.planning import minibatches
+from litpost.data.planning import measured, minibatches
 from litpost.errors import require, require_count, require_instance
 from litpost.graders import Grader
 from litpost.graders.interface import GraderFunction
@@ -123,23 +124,24 @@ class PolicyGradientModule(OnlineModule):
     def measure(
         self,
         first_pass: list[Update[Experience]],
-        read: Callable[[Pack[Experience], bool], dict[str, Tensor]],
+        read: Callable[..., dict[str, Tensor]],
     ) -> None:
         """Adds `read(pack, is_off_policy)` to `per_token`, on every rank, before any update.
 
         The packs are those trained on, so equal weights round alike. In a single pass, the first update
         runs on the policy that sampled, and needs no record of it.
         """
-        measured = []
+        found = []
         for number, update in enumerate(first_pass):
-            for pack in update.packs:
-                for name, values in read(pack, number > 0 or self.passes > 1).items():
+            is_off_policy = number > 0 or self.passes > 1
+            for pack, arrays in measured(update.packs, partial(read, is_off_policy=is_off_policy)):
+                for name, values in arrays.items():
                     parts = values.cpu().split(pack.tokens_per_item)
-                    measured += [
+                    found += [
                         (item.index, name, part.numpy()) for item, part in zip(pack.items, parts, strict=True)
                     ]
         by_index = {item.index: item for update in first_pass for item in update.items}
-        for share in self.ranks.gather(measured):
+        for share in self.ranks.gather(found):
             for index, name, part in share:
                 by_index[index].per_token[name] = part
 

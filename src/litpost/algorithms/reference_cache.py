@@ -14,10 +14,12 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from litpost.data import Pack, Pair, Planner
+from litpost.data.planning import measured
 from litpost.errors import require
-from litpost.models import LanguageModel
+from litpost.models.digests import weights_digest
 from litpost.models.lora import adapted_layers
 
 Table = dict[bytes, np.ndarray]
@@ -33,11 +35,13 @@ class ReferenceCache:
         )
         self.folder = Path(folder).expanduser()
         require(not self.folder.is_file(), f"reference_cache must be a folder, but {folder} is a file.")
-        self.forget()
-
-    def forget(self) -> None:
         self.is_filled = False
         self._table: Table = {}
+
+    def start(self, model: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> None:
+        """Forgets the last run's entries, and names the file for this one."""
+        self.is_filled, self._table = False, {}
+        self._name = _fingerprint(model, dtype, device)
 
     def lookup(self, pack: Pack[Pair]) -> Tensor:
         return pack.tensor(np.stack([self._table[_key(pair)] for pair in pack.items]))
@@ -45,24 +49,23 @@ class ReferenceCache:
     def fill(
         self,
         batches: Sequence[Sequence[Pair]],
-        model: LanguageModel,
         planner: Planner,
-        measure: Callable[[LanguageModel, Pack[Pair]], Tensor],
+        measure: Callable[[Pack[Pair]], Tensor],
     ) -> None:
         """Measures the batches that lack an entry, in the packs that training uses. All ranks call it."""
         path = None
         if planner.ranks.index == 0:  # Other machines may not see the same folder.
             self.folder.mkdir(parents=True, exist_ok=True)
-            path = self.folder / f"{_fingerprint(model)}.safetensors"
+            path = self.folder / f"{self._name}.safetensors"
         table = planner.ranks.gather(_read(path) if path else {})[0]
         missing = [batch for batch in batches if any(_key(pair) not in table for pair in batch)]
         if missing:
             rank_zero_info(f"Running the reference on {sum(map(len, missing))} pairs, for {self.folder}")
         for batch in missing:
-            measured: Table = {}
-            for pack in planner.packs(batch):
-                measured |= zip(map(_key, pack.items), measure(model, pack).cpu().numpy(), strict=True)
-            for share in planner.ranks.gather(measured):
+            found: Table = {}
+            for pack, values in measured(planner.packs(batch), measure):
+                found |= zip(map(_key, pack.items), values.cpu().numpy(), strict=True)
+            for share in planner.ranks.gather(found):
                 table.update({key: values for key, values in share.items() if key not in table})
         if path and missing:
             _write(path, table)
@@ -78,18 +81,14 @@ def _key(pair: Pair) -> bytes:
     return digest.digest()
 
 
-def _fingerprint(model: LanguageModel) -> str:
-    config = model.source.config.to_dict()
+def _fingerprint(model: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> str:
+    config = model.config.to_dict()
     settings = {
         name: config[name] for name in config if name not in ("_name_or_path", "transformers_version")
     }
-    scales = [layer.scaling for layer in adapted_layers(model.source).values()]
-    described = [settings, scales, str(model.dtype), model.device.type]
-    digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode())
-    for name, tensor in model.source.state_dict().items():
-        digest.update(name.encode())
-        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:32]
+    scales = [layer.scaling for layer in adapted_layers(model).values()]
+    described = [settings, scales, str(dtype), device.type, weights_digest(model.state_dict().items())]
+    return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
 def _read(path: Path) -> Table:

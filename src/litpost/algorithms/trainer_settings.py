@@ -4,10 +4,19 @@ import math
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    SingleDeviceStrategy,
+    SingleDeviceXLAStrategy,
+    XLAStrategy,
+)
 from lightning.pytorch.utilities import rank_zero_warn
 
+from litpost.cluster.strategies import ShardedStrategy
 from litpost.data import Batch, ChatData
+from litpost.distributed import Ranks
 from litpost.errors import UsageError, require
 
 _COMPUTE_TYPES = {
@@ -25,17 +34,38 @@ def data_of(trainer: Trainer) -> ChatData:
     return data
 
 
-def check_trainer(trainer: Trainer) -> None:
+def ranks_of(trainer: Trainer) -> Ranks:
+    return Ranks(trainer.global_rank, trainer.world_size)
+
+
+def check_accumulation(batches: int) -> None:
     require(
-        trainer.accumulate_grad_batches == 1,
+        batches == 1,
         "accumulate_grad_batches must be 1. Set ChatData's batch_size to the rows you want in a step; "
         "micro_batch_tokens limits the memory that they take.",
     )
-    strategy = trainer.strategy
+
+
+def check_strategy(kind: type) -> None:
     require(
-        isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
-        and not isinstance(strategy, DeepSpeedStrategy),
-        f"{type(strategy).__name__} is not supported. Use one device or strategy='ddp'.",
+        issubclass(kind, SingleDeviceStrategy | DDPStrategy | ShardedStrategy)
+        and not issubclass(kind, DeepSpeedStrategy | SingleDeviceXLAStrategy | XLAStrategy),
+        f"{kind.__name__} is not supported. Use one device, strategy='ddp', or for FSDP2 "
+        "ModelParallelStrategy (fsdp2 on the command line).",
+    )
+
+
+def check_trainer(trainer: Trainer) -> None:
+    strategy = trainer.strategy
+    check_accumulation(trainer.accumulate_grad_batches)
+    check_strategy(type(strategy))
+    require(
+        getattr(strategy, "_model_averaging_period", None) is None,
+        "Local SGD is not supported: the ranks' weights would differ.",
+    )
+    require(
+        trainer.precision != "bf16-true" or not isinstance(strategy, ShardedStrategy),
+        "precision='bf16-true' cannot apply to sharded weights. Use 'bf16-mixed'.",
     )
     require(
         trainer.precision in _COMPUTE_TYPES,
@@ -63,10 +93,20 @@ def compute_type(trainer: Trainer) -> torch.dtype:
     return _COMPUTE_TYPES[trainer.precision]
 
 
+def max_grad_norm(trainer: Trainer) -> float:
+    return 1.0 if trainer.gradient_clip_val is None else trainer.gradient_clip_val
+
+
 def total_steps(trainer: Trainer) -> float:
     """Infinite if the run has no limit in steps or epochs."""
     steps = trainer.estimated_stepping_batches
     return math.inf if steps < 0 else steps
+
+
+def run_length(trainer: Trainer) -> list[float]:
+    """The most steps and the most seconds that the run may take."""
+    durations = [each._duration for each in trainer.callbacks if isinstance(each, Timer)]  # type: ignore[attr-defined]
+    return [total_steps(trainer), min(filter(None, durations), default=math.inf)]
 
 
 def batches_of_run(trainer: Trainer) -> list[Batch]:

@@ -2,35 +2,36 @@
 
 import argparse
 import sys
-from importlib.metadata import version
+from importlib import import_module
 
-from litpost.errors import UsageError
+from litpost.cluster import signals
+from litpost.errors import UsageError, printable
 
+# Each command's module, and what it does.
 COMMANDS = {
-    "fit": "train a model and export it",
-    "validate": "score a model on the validation data",
+    "fit": ("training", "train a model and export it, or continue a run"),
+    "validate": ("training", "score a model on the validation data"),
+    "submit": ("submit", "queue a fit on a Slurm cluster"),
+    "export": ("export", "write a run or a checkpoint as a Transformers model"),
 }
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["fit"]:
+        signals.listen(signals.REQUEUE)  # It would kill a job that is still importing or loading.
+    from importlib.metadata import version
+
     parser = argparse.ArgumentParser(
         prog="litpost",
         description="Post-training for language models.",
         epilog="For example: litpost fit --config configs/sft.yaml",
     )
     parser.add_argument("--version", action="version", version=version("litpost"))
-    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND", dest="command")
+    for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
-    parser.parse_args(sys.argv[1:2])
-
-    from litpost.cli.training import run
-
+    home, _ = COMMANDS[parser.parse_args(sys.argv[1:2]).command]
     try:
-        run()
+        import_module(f"litpost.cli.{home}").run(sys.argv[1:])
     except UsageError as error:
-        # Messages quote users' files and models' text, which must not steer the terminal.
-        message = "".join(
-            each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in str(error)
-        )
-        sys.exit(f"litpost: error: {message}")
+        sys.exit(f"litpost: error: {printable(error)}")

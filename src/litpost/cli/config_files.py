@@ -1,24 +1,18 @@
-"""Config files: mistakes that the parser would pass over or misreport, and secrets not to be saved."""
+"""Mistakes in a config file that the parser would pass over or misreport."""
 
 import argparse
-import re
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from litpost.errors import UsageError, require
-
-_SECRET = re.compile(
-    r"api_?key|secret|password|authorization|(^|(?<!bos)(?<!eos)(?<!pad)_)token$", re.IGNORECASE
-)
 
 
 def check_config_files(arguments: list[str]) -> None:
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("-c", "--config", action="append", nargs="?", default=[])
     for name in finder.parse_known_args(arguments)[0].config:
-        if not name or not Path(name).is_file():
+        if not name or "\n" in name or not Path(name).is_file():  # It may be the YAML itself.
             continue
         try:
             with Path(name).open(encoding="utf-8-sig") as file:
@@ -45,15 +39,3 @@ def _check_mappings(node: yaml.Node | None, name: str, visited: set[yaml.Node]) 
             )
     for child in children:
         _check_mappings(child, name, visited)
-
-
-def without_secrets(settings: Any) -> Any:
-    """`settings` with null for every string whose name says that it is a credential."""
-    if isinstance(settings, list):
-        return [without_secrets(each) for each in settings]
-    if isinstance(settings, dict):
-        return {
-            name: None if isinstance(value, str) and _SECRET.search(str(name)) else without_secrets(value)
-            for name, value in settings.items()
-        }
-    return settings

@@ -1,82 +1,108 @@
 """`litpost fit` and `litpost validate`."""
 
 import logging
+import signal
 import sys
 import warnings
 from argparse import ArgumentError
-from datetime import timedelta
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
+import yaml
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningCLI
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.utilities import rank_zero
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from litpost.algorithms import DPO, KTO, PostTrainingModule
-from litpost.callbacks import StepProgress
-from litpost.cli import COMMANDS
+from litpost.callbacks import ExportModel, RunCheckpoint, StepProgress
+from litpost.checkpoints.files import AtomicCheckpointIO
 from litpost.cli.config_files import check_config_files
+from litpost.cli.launchers import fit_to_launcher
 from litpost.cli.messages import explain
-from litpost.cli.outputs import LastValidation, SaveAtEnd, SaveConfig
+from litpost.cli.outputs import RunFiles, RunLogger, ValidateAtEnd
+from litpost.cluster.strategies import ShardedStrategy
 from litpost.data import ChatData
-from litpost.errors import UsageError, require
+from litpost.errors import UsageError, require, require_local
 from litpost.hardware import default_precision
 
-CHECKPOINT_INTERVAL = timedelta(minutes=15)
 
-
-def run() -> None:
-    sys.path.append(str(Path.cwd()))  # So that a config can name a grader in a file beside it.
-    # Lightning's adverts, and a deprecation inside it that no user can act on.
-    logging.getLogger(rank_zero.__name__).addFilter(lambda record: "Tip: For" not in str(record.msg))
-    warnings.filterwarnings("ignore", ".*treespec, LeafSpec")
-    check_config_files(sys.argv[1:])
+def run(arguments: list[str]) -> None:
     try:
-        TrainingCLI(
+        with plain_errors():
+            TrainingCLI(arguments)
+    except SIGTERMException:  # With no RunCheckpoint to hear it. Lightning would exit with 0.
+        sys.exit(128 + signal.SIGTERM)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ArgumentError, MisconfigurationException, OSError) as error:
+        raise UsageError(explain(error)) from error
+
+
+class TrainingCLI(LightningCLI):
+    def __init__(self, arguments: list[str]) -> None:
+        sys.path.append(str(Path.cwd()))  # So that a config can name a grader in a file beside it.
+        # Lightning's adverts, and warnings of its that no user can act on.
+        logging.getLogger(rank_zero.__name__).addFilter(lambda record: "Tip: For" not in str(record.msg))
+        warnings.filterwarnings("ignore", ".*treespec, LeafSpec|The `srun` command is available")
+        StrategyRegistry.register("fsdp2", ShardedStrategy, override=True)
+        check_config_files(arguments)
+        self._arguments = arguments
+        super().__init__(
             PostTrainingModule,
             ChatData,
             subclass_mode_model=True,
             seed_everything_default=0,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
-            save_config_callback=SaveConfig,
+            save_config_callback=None,
             parser_kwargs={"prog": "litpost", "exit_on_error": False},
             trainer_defaults={
-                "default_root_dir": "runs",
                 "log_every_n_steps": 1,
                 "num_sanity_val_steps": 0,
                 "enable_model_summary": False,
             },
         )
-    except (ArgumentError, MisconfigurationException, OSError) as error:
-        raise UsageError(explain(error)) from error
-    except UnpicklingError as error:
-        raise UsageError("ckpt_path is not a checkpoint of plain tensors, as litpost writes them.") from error
 
-
-class TrainingCLI(LightningCLI):
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
-        return {name: skipped for name, skipped in LightningCLI.subcommands().items() if name in COMMANDS}
+        return {name: LightningCLI.subcommands()[name] | {"weights_only"} for name in ("fit", "validate")}
+
+    @property
+    def settings(self) -> Any:
+        return self.config[self.config.subcommand]
+
+    def dumped(self, **options: bool) -> dict[str, Any]:
+        return yaml.safe_load(self._parser(self.config.subcommand).dump(self.settings, **options))
 
     def parse_arguments(self, parser: Any, args: Any) -> None:
-        super().parse_arguments(parser, args)
-        seed = self.config[self.config.subcommand].seed_everything
+        self.config = parser.parse_args(self._arguments)
+        seed = self.settings.seed_everything
         require(0 <= seed < 2**32, f"seed_everything must be from 0 to {2**32 - 1}; got {seed}.")
+        require_local(self.settings.trainer.default_root_dir)
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would load the whole checkpoint, to let its hyperparameters override the config."""
 
     def before_instantiate_classes(self) -> None:
         """Fills in the defaults that depend on other settings, so that the saved config shows them."""
-        trainer = self.config[self.subcommand].trainer
+        trainer = self.settings.trainer
         if trainer.precision is None:
             trainer.precision = default_precision(str(trainer.accelerator))
         if trainer.max_epochs is None and trainer.max_steps == -1 and trainer.max_time is None:
             trainer.max_epochs = 1
         if isinstance(trainer.val_check_interval, int) and trainer.check_val_every_n_epoch == 1:
             trainer.check_val_every_n_epoch = None
+        if trainer.default_root_dir is not None and Path(trainer.default_root_dir) == Path.cwd():
+            trainer.default_root_dir = "."  # Which Lightning does not mistake for no folder at all.
 
     def instantiate_classes(self) -> None:
         try:
@@ -88,31 +114,27 @@ class TrainingCLI(LightningCLI):
         settings = self._get(self.config_init, "trainer")
         given = settings.callbacks or []
         callbacks: list[Callback] = [*given] if isinstance(given, list) else [given]
-        self.last_validation = LastValidation()
-        callbacks += [self.last_validation, SaveAtEnd()]
-        if settings.enable_progress_bar is not False and not _has(callbacks, ProgressBar):
-            callbacks.append(StepProgress())
-        # Lightning's default saves after an epoch, which many runs never reach.
-        if settings.enable_checkpointing is not False and not _has(callbacks, Checkpoint):
-            callbacks.append(ModelCheckpoint(train_time_interval=CHECKPOINT_INTERVAL))
+        is_fit = self.subcommand == "fit" and not settings.fast_dev_run
+        defaults = [
+            (StepProgress, ProgressBar, settings.enable_progress_bar is not False),
+            (ExportModel, ExportModel, is_fit),
+            (RunCheckpoint, RunCheckpoint, is_fit and settings.enable_checkpointing is not False),
+        ]
+        for default, kind, is_wanted in defaults:
+            if is_wanted and not any(isinstance(each, kind) for each in callbacks):
+                callbacks.append(default())
+        if is_fit:
+            callbacks += [RunFiles(self.dumped(skip_none=False)), ValidateAtEnd()]
         if settings.logger in (None, True):
-            kwargs["logger"] = TensorBoardLogger(
-                settings.default_root_dir or ".", name="", default_hp_metric=False
-            )
+            kwargs["logger"] = is_fit and RunLogger()
+        kwargs |= fit_to_launcher(settings.devices, settings.num_nodes)
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
     def before_validate(self) -> None:
+        self.trainer.strategy.checkpoint_io = AtomicCheckpointIO()
         compares_with_itself = isinstance(self.model, DPO | KTO) and self.model.is_own_reference
         require(
-            not compares_with_itself or self.config.validate.ckpt_path,
+            not compares_with_itself or self.settings.ckpt_path,
             "The actor would be compared with itself, and every reward would be 0. Set model.reference to "
             "the model that it started from, or keep that as the actor and give the run's ckpt_path.",
         )
-
-    def after_fit(self) -> None:
-        if "validation" in self.datamodule.sources and self.last_validation.step != self.trainer.global_step:
-            self.trainer.validate(self.model, datamodule=self.datamodule)
-
-
-def _has(callbacks: list[Callback], kind: type[Callback]) -> bool:
-    return any(isinstance(each, kind) for each in callbacks)

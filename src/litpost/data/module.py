@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, Literal, Protocol, TypeVar, runtime_checkable
 
 from lightning.pytorch import LightningDataModule
@@ -13,7 +14,7 @@ from litpost.data.chat import ChatFormat
 from litpost.data.examples import Example
 from litpost.data.preparation import prepare
 from litpost.data.rows import Row
-from litpost.data.sources import Rows, Source, renamed
+from litpost.data.sources import RowDigest, Rows, Source, renamed
 from litpost.errors import UsageError, require, require_choice, require_count
 from litpost.seeding import Purpose, derive_seed, generator
 
@@ -139,6 +140,12 @@ class ChatData(LightningDataModule):
         self.long_rows = long_rows
         self.validation_batch_size = validation_batch_size
         self.examples: dict[str, list[Example]] = {}
+        self.digests: dict[str, str] = {}
+
+    def settings(self) -> dict[str, Any]:
+        """Those that decide what is trained on. `digests` stands for the rows."""
+        names = ("columns", "batch_size", "max_length", "shuffle", "chat_template_kwargs", "raw_prompts")
+        return {name: getattr(self, name) for name in (*names, "bad_rows", "long_rows")}
 
     def chat_format(self, base: ChatFormat) -> ChatFormat:
         """The model's format, with this data's settings."""
@@ -158,14 +165,18 @@ class ChatData(LightningDataModule):
         chat = self.chat_format(module.chat)
         limit = min(filter(None, (self.max_length, module.max_row_length())), default=None)
 
-        def encode(row: Row) -> Example:
+        def encode(digest: RowDigest, row: Row) -> Example:
+            digest.add(row)
             return module.encode(renamed(row, self.columns), chat)
 
-        self.examples = {
-            split: prepare(source, encode, limit, self.bad_rows, self.long_rows)
-            for split, source in self.sources.items()
-            if split in (needed, "validation")
-        }
+        self.examples, self.digests = {}, {}
+        for split, source in self.sources.items():
+            if split in (needed, "validation"):
+                digest = RowDigest()
+                self.examples[split] = prepare(
+                    source, partial(encode, digest), limit, self.bad_rows, self.long_rows
+                )
+                self.digests[split] = str(digest)
 
     def train_dataloader(self) -> Batches:
         trainer = self.trainer

@@ -18,9 +18,13 @@ class Pack(Generic[ItemT]):
     """Items that go through the model together.
 
     A per-token tensor holds one value for each trained token, item after item, with no padding.
+
+    Attributes:
+        is_filler: It repeats another pack's item, only to keep this rank in step, and must not count.
     """
 
-    def __init__(self, items: Sequence[ItemT], device: torch.device) -> None:
+    def __init__(self, items: Sequence[ItemT], device: torch.device, is_filler: bool = False) -> None:
+        self.is_filler = is_filler
         self.items = items
         self.device = device
         self.sequences = [sequence for item in items for sequence in item.sequences]

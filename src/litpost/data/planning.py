@@ -31,6 +31,14 @@ class Update(Generic[ItemT]):
         return self._counts[unit]
 
 
+def measured(
+    packs: Sequence[Pack[ItemT]], measure: Callable[[Pack[ItemT]], T]
+) -> list[tuple[Pack[ItemT], T]]:
+    """Runs `measure` on every pack, and gives each pack that counts with its result."""
+    results = [(pack, measure(pack)) for pack in packs]
+    return [(pack, result) for pack, result in results if not pack.is_filler]
+
+
 def minibatches(items: Sequence[T], size: int | None, seed: Seed) -> list[list[T]]:
     """One shuffled pass over `items`. The last minibatch may be short."""
     if size is None or size >= len(items):
@@ -88,12 +96,16 @@ class Cutter:
 
 @dataclass(frozen=True)
 class Planner:
-    """Deals items to ranks by their tokens, and cuts this rank's share into packs."""
+    """Deals items to ranks by their tokens, and cuts this rank's share into packs.
+
+    With `in_lockstep`, as sharded models need, fillers give every rank the same number of packs.
+    """
 
     ranks: Ranks
     budget: int
     share_prefixes: bool
     device: torch.device
+    in_lockstep: bool = False
 
     def update(self, items: Sequence[ItemT], needed: Callable[[ItemT], bool] | None = None) -> Update[ItemT]:
         """An update over `items`. Those that are not `needed` are counted but never computed."""
@@ -101,10 +113,18 @@ class Planner:
 
     def packs(self, items: Sequence[ItemT]) -> list[Pack[ItemT]]:
         items = [item for item in items if any(sequence.target_count for sequence in item.sequences)]
+        shares = [items]
         if self.ranks.count > 1:
-            items = [items[index] for index in self._cutter(items).into(self.ranks.count)[self.ranks.index]]
-        runs = self._cutter(items).under(self.budget)
-        return [Pack([items[index] for index in run], self.device) for run in runs]
+            shares = [[items[index] for index in run] for run in self._cutter(items).into(self.ranks.count)]
+        own = shares[self.ranks.index]
+        packs = [Pack([own[index] for index in run], self.device) for run in self._runs(own)]
+        if self.in_lockstep and (missing := max(len(self._runs(share)) for share in shares) - len(packs)):
+            shortest = min(items, key=lambda item: sum(len(each.inputs) for each in item.sequences))
+            packs += [Pack([shortest], self.device, is_filler=True)] * missing
+        return packs
+
+    def _runs(self, items: Sequence[ItemT]) -> list[list[int]]:
+        return self._cutter(items).under(self.budget)
 
     def _cutter(self, items: Sequence[ItemT]) -> Cutter:
         inputs = [[sequence.inputs for sequence in item.sequences] for item in items]

@@ -3,11 +3,14 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import date
+from numbers import Number
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from litpost.data.rows import Row
 from litpost.errors import RowError, require
@@ -68,6 +71,27 @@ class Source:
             raise RowError(f"a row must be an object with named columns, not {type(record).__name__}")
         row = {name: _plain(value) for name, value in record.items()}
         return _without_filled_nulls(row) if self._is_arrow else row
+
+
+class RowDigest:
+    """Of the rows' content and order. Not of their tokens: some chat templates write today's date."""
+
+    def __init__(self) -> None:
+        self._digest = xxhash.xxh3_128()
+
+    def add(self, row: Row) -> None:
+        columns = sorted(row.items(), key=lambda column: str(column[0]))
+        self._digest.update(json.dumps(columns, skipkeys=True, default=_stand_in).encode())
+
+    def __str__(self) -> str:
+        return self._digest.hexdigest()
+
+
+def _stand_in(value: Any) -> Any:
+    """For what JSON cannot hold. Any other object's text may have its address, or a set's order."""
+    if isinstance(value, bytes | PathLike | Number | date):
+        return str(value)
+    return value.tolist() if hasattr(value, "tolist") else getattr(value, "__name__", type(value).__name__)
 
 
 def _plain(value: Any) -> Any:

@@ -42,9 +42,10 @@ class RewardModel(Grader):
             require_count("micro_batch_tokens", micro_batch_tokens)
         self.model = frozen_copy(load_plain(model, "reward model", classifier=True))
         self.model.get_submodule("score").float()
+        self.chat_template_kwargs, self.raw_prompts = chat_template_kwargs or {}, raw_prompts
         self.chat = ChatFormat(
             load_tokenizer(tokenizer, model),
-            chat_template_kwargs or {},
+            self.chat_template_kwargs,
             raw_prompts,
             vocabulary_size(self.model),
         )

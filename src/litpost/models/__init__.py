@@ -2,7 +2,6 @@
 
 from litpost.models.backbone import Backbone
 from litpost.models.copies import frozen_copy
-from litpost.models.export import export_adapter, export_model
 from litpost.models.head import TokenScores
 from litpost.models.language_model import LanguageModel
 from litpost.models.loading import context_length, load_model, load_tokenizer, vocabulary_size
@@ -14,8 +13,6 @@ __all__ = [
     "Runners",
     "TokenScores",
     "context_length",
-    "export_adapter",
-    "export_model",
     "frozen_copy",
     "load_model",
     "load_tokenizer",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -32,7 +32,7 @@ class LanguageModel(Backbone):
     ) -> TokenScores:
         with self.running():
             if self.head is not None:
-                return self.head.scores(states, targets, temperature, with_entropy)
+                return self._copy.call(partial(self.head.scores, states, targets, temperature, with_entropy))
             log_probs = (states.float() / temperature).log_softmax(-1)
             chosen = log_probs.gather(1, targets[:, None])[:, 0]
             # Clamped, since a model may rule a token out with a logit of minus infinity.

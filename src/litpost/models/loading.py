@@ -1,7 +1,9 @@
 """Models and tokenizers from a Hub name, a folder or memory."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
@@ -27,6 +29,23 @@ ModelSource = str | PathLike | PreTrainedModel
 TokenizerSource = str | PathLike | PreTrainedTokenizerBase
 
 
+_stops_at_weights = ContextVar("stops_at_weights", default=False)
+
+
+class WeightsNeeded(BaseException):
+    """Not an `Exception`, so that nothing on the way up mistakes it for a failure."""
+
+
+@contextmanager
+def stopping_at_weights() -> Iterator[None]:
+    """To check options and names only: `load_model` reads a config, and then raises `WeightsNeeded`."""
+    token = _stops_at_weights.set(True)
+    try:
+        yield
+    finally:
+        _stops_at_weights.reset(token)
+
+
 def load_model(source: ModelSource, role: str) -> PreTrainedModel:
     """A causal language model or a sequence classifier, in fp32: bf16 rounds small updates away.
 
@@ -34,6 +53,8 @@ def load_model(source: ModelSource, role: str) -> PreTrainedModel:
     """
     if isinstance(source, str | PathLike):
         saved_as = _from_pretrained(AutoConfig.from_pretrained, source, role).architectures or [""]
+        if _stops_at_weights.get():
+            raise WeightsNeeded
         auto = (
             AutoModelForSequenceClassification if saved_as[0].endswith(_CLASSIFIER) else AutoModelForCausalLM
         )
@@ -130,6 +151,12 @@ def context_length(model: PreTrainedModel) -> int | None:
 def location(source: str | PathLike) -> str:
     folder = Path(source).expanduser()
     return str(folder if folder.is_dir() else source)
+
+
+def lasting_name(model: PreTrainedModel) -> str:
+    """Its Hub name, or a path to its folder that holds from anywhere. Empty if it has neither."""
+    name = model.name_or_path or ""
+    return str(Path(name).resolve()) if name and Path(name).is_dir() else name
 
 
 def _from_pretrained(load: Callable[..., Any], source: str | PathLike, role: str, **options: Any) -> Any:

@@ -5,7 +5,9 @@ same structure with weights in the compute type, cast once per update instead of
 its gradients to the originals. In fp32 the two share their weights.
 """
 
+import operator
 import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
@@ -48,16 +50,25 @@ class Casts:
         return self
 
 
-def castable_weights(model: PreTrainedModel, dtype: torch.dtype) -> list[nn.Parameter]:
-    """Those that are in another type, and that the model does not ask to keep in fp32."""
+def fp32_weights(model: PreTrainedModel, dtype: torch.dtype) -> set[nn.Parameter]:
+    """Those that the model asks to keep in fp32 when it computes in `dtype`."""
     kept = [*(model._keep_in_fp32_modules_strict or ())]
     if dtype == torch.float16:
         kept += model._keep_in_fp32_modules or ()
-    return [
+    return {
         weight
         for name, weight in model.named_parameters()
-        if weight.dtype != dtype and not any(re.search(pattern, name) for pattern in kept)
-    ]
+        if any(re.search(pattern, name) for pattern in kept)
+    }
+
+
+def castable_weights(model: PreTrainedModel, dtype: torch.dtype) -> list[nn.Parameter]:
+    kept = fp32_weights(model, dtype)
+    return [weight for weight in model.parameters() if weight.dtype != dtype and weight not in kept]
+
+
+def layers_of(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def narrow_frozen_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
@@ -68,7 +79,10 @@ def narrow_frozen_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 
 class WorkingCopy:
+    """Whatever uses the weights of `model` goes through `call`, which sharding replaces."""
+
     def __init__(self, source: PreTrainedModel, casts: Casts) -> None:
+        self.call: Callable[[Callable[[], Any]], Any] = operator.call
         castable = set(castable_weights(source, casts.dtype))
         with torch.inference_mode(False):
             self.model = sharing_weights(source).eval()
@@ -78,7 +92,7 @@ class WorkingCopy:
 
     def checkpoint_layers(self) -> None:
         """Recompute each layer in the backward pass. Transformers' own switch would need train mode."""
-        layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        layers = layers_of(self.model)
         require(
             layers, f"activation_checkpointing cannot apply: {type(self.model).__name__} marks no layers."
         )

@@ -1,0 +1,82 @@
+"""When a callback acts: at an interval, or on a metric."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from lightning.pytorch import Trainer
+
+from litpost.algorithms.trainer_settings import data_of, total_steps
+from litpost.errors import require, require_choice, require_count
+
+Mode = Literal["min", "max"]
+_DIRECTIONS = {
+    "loss": "min",
+    "squared_error": "min",
+    "reward": "max",
+    "accuracy": "max",
+    "margin": "max",
+}
+
+
+@dataclass
+class Interval:
+    """Due when any of the three is. Ranks' clocks differ, so they must agree on the answer."""
+
+    steps: int | None = None
+    fraction: float | None = None
+    minutes: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.steps is not None:
+            require_count("every_n_train_steps", self.steps)
+        require(
+            self.fraction is None or 0 < self.fraction <= 1,
+            f"every_fraction must be above 0 and at most 1; got {self.fraction}.",
+        )
+        require(
+            self.minutes is None or self.minutes > 0, f"every_n_minutes must be above 0; got {self.minutes}."
+        )
+
+    def start(self, trainer: Trainer) -> None:
+        require(
+            self.fraction is None or math.isfinite(total_steps(trainer)),
+            "every_fraction needs the length of the run: set trainer.max_steps or trainer.max_epochs.",
+        )
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        self._started = time.monotonic()
+
+    def is_due(self, trainer: Trainer) -> bool:
+        step = trainer.global_step
+        if self.fraction:
+            span = self.fraction * total_steps(trainer)
+            # Rounded first, or a tenth of 30 steps would be 4.
+            if int(round(step / span, 6)) > int(round((step - 1) / span, 6)):
+                return True
+        is_late = self.minutes is not None and time.monotonic() - self._started >= 60 * self.minutes
+        return is_late or bool(self.steps and step % self.steps == 0)
+
+
+class Monitor:
+    """A metric, and which way is better. That is known for losses, rewards, accuracies and margins."""
+
+    def __init__(self, name: str, mode: Mode | None) -> None:
+        self.name = name
+        self.mode: str = mode or _DIRECTIONS.get(name.partition("/")[2].partition("/")[0], "")
+        require(self.mode, f"Say whether {name} should be low or high: set mode to min or max.")
+        require_choice("mode", self.mode, ("min", "max"))
+
+    def require_validation(self, trainer: Trainer) -> None:
+        require(
+            "validation" in data_of(trainer).sources and trainer.limit_val_batches,
+            f"monitor={self.name} cannot apply: there is no validation data.",
+        )
+
+    def read(self, trainer: Trainer) -> float:
+        metrics = trainer.callback_metrics
+        names = ", ".join(sorted(name for name in metrics if name.startswith(("train/", "val/"))))
+        require(self.name in metrics, f"There is no metric {self.name!r} to monitor. There are: {names}.")
+        return float(metrics[self.name])

@@ -1,0 +1,59 @@
+"""As much of a fit's start as can be checked without loading weights or waiting in a queue."""
+
+from contextlib import suppress
+from typing import Any
+
+from lightning.pytorch.strategies import StrategyRegistry
+
+from litpost.algorithms.trainer_settings import check_accumulation, check_strategy
+from litpost.checkpoints.settings import without_secrets
+from litpost.cli.messages import explain
+from litpost.cli.training import TrainingCLI, plain_errors
+from litpost.errors import UsageError, require
+from litpost.models.loading import WeightsNeeded, stopping_at_weights
+
+
+def checked_config(arguments: list[str], check_files: bool) -> dict[str, Any]:
+    """What differs from the defaults. Those that depend on the hardware are left for the job to find."""
+    with plain_errors():
+        cli = _Preflight(["fit", *arguments])
+        config = cli.dumped(skip_none=False, skip_default=True)
+        require(
+            config == without_secrets(config),
+            "The config holds a key or a token, which would be stored in the job's script. Read it from an "
+            "environment variable instead: the job inherits those.",
+        )
+        cli.check(check_files)
+    return config
+
+
+class _Preflight(TrainingCLI):
+    def before_instantiate_classes(self) -> None:
+        pass
+
+    def instantiate_classes(self) -> None:
+        pass
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        pass
+
+    def check(self, check_files: bool) -> None:
+        trainer = self.settings.trainer
+        check_accumulation(trainer.accumulate_grad_batches)
+        if isinstance(trainer.strategy, str) and trainer.strategy != "auto":
+            require(trainer.strategy in StrategyRegistry, f"There is no strategy {trainer.strategy!r}.")
+            check_strategy(StrategyRegistry[trainer.strategy]["strategy"])
+        require(
+            trainer.enable_checkpointing is not False,
+            "enable_checkpointing: false cannot apply: a requeued job continues from its checkpoint.",
+        )
+        require(self.settings.data.train, "There is no train data: set data.train.")
+        for section in ("trainer", "data", "model")[: 3 if check_files else 1]:
+            settings = self.settings.clone()
+            for other in {"trainer", "data", "model"} - {section}:
+                settings.pop(other)
+            try:
+                with suppress(WeightsNeeded), stopping_at_weights():
+                    self._parser("fit").instantiate_classes(settings, instantiate_groups=section == "data")
+            except ValueError as error:
+                raise UsageError(explain(error)) from error

@@ -1,0 +1,1 @@
+"""Many processes as one job: sharding, signals, failures and Slurm."""
