@@ -1,9 +1,11 @@
 import os
+from threading import Thread
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.hub import Hub
 from tests.tiny import tiny_model, tiny_tokenizer
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -27,3 +29,14 @@ def model_folder(tmp_path_factory):
     tiny_model().save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with Hub() as server:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
+        monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()

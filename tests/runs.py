@@ -52,6 +52,13 @@ class AtStep(L.Callback):
             self.action(trainer)
 
 
+class Scripted(L.Callback):
+    """A validation reward that is best after step 4."""
+
+    def on_validation_epoch_end(self, trainer, module):
+        self.log("val/reward", [0.1, 0.7, float("nan"), 0.9, 0.2, 0.7, 0.3][trainer.global_step - 1])
+
+
 def exit_after(step):
     return AtStep(
         step,

@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from litpost.callbacks import ExportModel, RunCheckpoint
 from litpost.objectives import Overlong
 from tests.support import (
     assert_close_in_norm,
@@ -87,6 +88,14 @@ def test_every_option_and_metric_is_documented(page, module, rows):
     options = {name for kind in ours for name in inspect.signature(kind).parameters} - {"kwargs"}
     assert {name for name in logged if f"train/{name}`" not in text} == set()
     assert {name for name in options if f"`{name}`" not in text} == set()
+
+
+@pytest.mark.parametrize(("page", "callback"), [("runs", RunCheckpoint), ("export", ExportModel)])
+def test_every_option_of_a_callback_is_documented(page, callback):
+    text = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
+    assert [
+        name for name in inspect.signature(callback).parameters if not re.search(f"`{name}[`:]", text)
+    ] == []
 
 
 @pytest.mark.parametrize(

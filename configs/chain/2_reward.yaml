@@ -1,5 +1,5 @@
 # litpost fit --config configs/chain/2_reward.yaml
-# Learns to prefer the pirate's. It starts from the first SFT run's export.
+# Learns to prefer the pirate's. It starts from the SFT run's export.
 seed_everything: 0
 trainer:
   max_epochs: 2

@@ -1,5 +1,5 @@
 # litpost fit --config configs/chain/3_ppo.yaml
-# Makes the pirate's the usual voice. It starts from the first export of each stage before it.
+# Makes the pirate's the usual voice. It starts from the export of each stage before it.
 seed_everything: 0
 trainer:
   max_steps: 16

@@ -13,7 +13,7 @@ import torch
 from litpost import ChatData, RunStopped, UsageError
 from litpost.callbacks import RunCheckpoint
 from tests.processes import started, wait_until
-from tests.runs import AtStep, names_in, run, run_until
+from tests.runs import AtStep, Scripted, names_in, run, run_until
 from tests.support import low_ids, uneven_chats
 
 
@@ -35,11 +35,6 @@ def steps_in(folder):
 def test_it_saves_by_steps_fraction_or_time_and_at_the_end(options, saved):
     run(steps=10, saver=RunCheckpoint(**options))
     assert names_in("run/checkpoints") == [f"step_{step:06}.ckpt" for step in saved]
-
-
-class Scripted(L.Callback):
-    def on_validation_epoch_end(self, trainer, module):
-        self.log("val/reward", [0.1, 0.7, float("nan"), 0.9, 0.2, 0.7, 0.3][trainer.global_step - 1])
 
 
 def test_the_best_are_kept_apart_from_the_latest_across_a_resume():
