@@ -1,5 +1,6 @@
 """The little that litpost asks of `torch.distributed`."""
 
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -9,6 +10,11 @@ import torch.distributed as dist
 from litpost.errors import UsageError
 
 T = TypeVar("T")
+_run_name = ""
+
+
+def store_key(name: str) -> str:
+    return f"litpost/{_run_name}/{name}"
 
 
 @dataclass(frozen=True)
@@ -39,11 +45,16 @@ class Ranks:
             raise outcome
         return outcome
 
+    def begin_run(self) -> None:
+        """Gives this run keys of its own. Under torchrun, the store outlives a restart."""
+        global _run_name
+        _run_name = self.on_first(lambda: uuid.uuid4().hex)
+
     def wait_for_first(self, event: str) -> None:
         """Returns once the first rank has come this far. That rank never waits, so it may call this alone."""
         if self.count > 1 and dist.is_initialized() and (world := dist.group.WORLD):
             store = world.get_group_store()
-            key = f"litpost/{event}/done/{store.add(f'litpost/{event}/{self.index}', 1)}"
+            key = store_key(f"{event}/done/{store.add(store_key(f'{event}/{self.index}'), 1)}")
             if self.index == 0:
                 store.set(key, "")
             store.wait([key])

@@ -30,11 +30,13 @@ def require(condition: object, message: str) -> None:
         raise UsageError(message)
 
 
+def is_url(path: object) -> bool:
+    """A `Path` keeps only one of the two slashes."""
+    return bool(re.match(r"[a-zA-Z][\w+.-]+:/", str(path)))
+
+
 def require_local(folder: object) -> None:
-    require(
-        not re.match(r"[a-zA-Z][\w+.-]+:/", str(folder)),
-        f"{folder} is a URL. Give a folder on a local or shared filesystem.",
-    )
+    require(not is_url(folder), f"{folder} is a URL. Give a folder on a local or shared filesystem.")
 
 
 def require_choice(name: str, value: str, choices: Collection[str]) -> None:

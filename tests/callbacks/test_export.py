@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -62,3 +63,14 @@ def test_a_failed_upload_loses_neither_the_run_nor_the_export(hub):
     with pytest.warns(UserWarning, match=r"Storage quota exceeded.*The export is safe in run/export"):
         final = run(callbacks=[ExportModel(every_n_train_steps=2, hub_repo="me/model")]).weights
     assert torch.equal(weights_in("run/export"), final) and len(names_in("run/exports")) == 2
+    hub.refuses = False
+    run(callbacks=[ExportModel(hub_repo="me/model")])
+    assert "model.safetensors" in hub.branches["main"]
+
+
+def test_a_run_from_anothers_checkpoint_spares_an_export_that_is_there():
+    run_until(2, folder="source")
+    run(callbacks=[ExportModel()])
+    shutil.rmtree("run/checkpoints")
+    with pytest.raises(UsageError, match="holds the export of a finished run"):
+        run(callbacks=[ExportModel()], ckpt_path="source/checkpoints/step_000002.ckpt")

@@ -3,16 +3,18 @@
 import shutil
 from functools import partial
 
+import fsspec
 import lightning as L
+import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import Logger
 
-from litpost import ChatData, UsageError
+from litpost import ChatData, RunStopped, UsageError
 from litpost.callbacks import RunCheckpoint
 from litpost.objectives import Constant, Linear
-from tests.runs import ALGORITHMS, STEPS, contents, names_in, run, run_until
+from tests.runs import ALGORITHMS, STEPS, AtStep, contents, exit_after, names_in, run, run_until
 from tests.support import fit, flat, sft, uneven_chats
 from tests.tiny import tiny_model
 
@@ -125,6 +127,12 @@ def test_a_finished_run_gives_its_weights_and_changes_nothing(caplog):
     assert contents("run") == before and "The run in run finished at step 5" in caplog.text
 
 
+def test_an_unfinished_run_is_not_called_finished_for_being_given_fewer_steps():
+    run_until(3)
+    with pytest.raises(UsageError, match="is at step 3, past the 2"):
+        run(steps=2)
+
+
 def test_an_early_stopped_run_stays_stopped_until_it_is_given_more_steps(caplog):
     def train(steps):
         stopper = EarlyStopping("val/loss", min_delta=100, patience=1)
@@ -145,14 +153,57 @@ def test_a_run_that_used_up_its_time_goes_on_with_more():
 
 
 def test_one_module_can_continue_its_own_run():
-    module, unbroken = (
-        sft(lr=1e-2, schedule=Constant()),
-        run(folder="unbroken", options={"schedule": Constant()}),
-    )
+    module = sft(lr=1e-2, schedule=Constant())
+    unbroken = run(folder="unbroken", options={"schedule": Constant()})
     for steps in (2, STEPS):
-        data = ChatData(uneven_chats(5), batch_size=3)
-        fit(module, data, steps, [RunCheckpoint()], enable_checkpointing=True, default_root_dir="run")
+        fit_in("run", module, steps)
     assert torch.equal(flat(module.parameters()), unbroken.weights)
+
+
+def fit_in(folder, module, steps=STEPS, callbacks=()):
+    data = ChatData(uneven_chats(5), batch_size=3)
+    return fit(
+        module, data, steps, [RunCheckpoint(), *callbacks], enable_checkpointing=True, default_root_dir=folder
+    )
+
+
+def test_a_module_that_crashed_before_any_checkpoint_does_not_pass_for_a_new_one():
+    module = sft(lr=1e-2)
+    with pytest.raises(ZeroDivisionError):
+        fit_in("run", module, callbacks=[AtStep(2, lambda _: 1 / 0)])
+    with pytest.raises(UsageError, match="part-way through a fit"):
+        fit_in("run", module)
+
+
+def test_a_second_stage_starts_from_the_firsts_weights_and_only_from_those():
+    def both_stages(*callbacks):
+        fit_in("first", module := sft(lr=1e-2), 2)
+        return fit_in("second", module, callbacks=callbacks)
+
+    with pytest.raises(RunStopped):
+        both_stages(exit_after(2))
+    with pytest.raises(UsageError, match="starting weights: changed"):
+        fit_in("second", sft(lr=1e-2))
+    assert len(both_stages().metrics) == 3
+
+
+def test_a_finished_run_gives_its_averaged_weights_again():
+    first, again = (run(callbacks=[WeightAveraging()]) for _ in range(2))
+    assert torch.equal(first.weights, again.weights)
+    assert not torch.equal(first.weights, run(folder="plain").weights)
+
+
+@pytest.mark.filterwarnings("ignore:.*ckpt_path")
+def test_lightnings_own_checkpoints_work_beside_ours():
+    def others():
+        return [
+            OnExceptionCheckpoint("run"),
+            ModelCheckpoint("memory://backup", "{step}", every_n_train_steps=1),
+        ]
+
+    run_until(2, callbacks=others(), options={"lr": np.float64(1e-2)})
+    assert torch.equal(run(callbacks=others()).weights, run(folder="unbroken").weights)
+    assert fsspec.filesystem("memory").exists("backup/step=5.ckpt") and names_in(".") == ["run", "unbroken"]
 
 
 def test_a_run_folder_can_be_moved():

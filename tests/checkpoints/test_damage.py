@@ -109,6 +109,14 @@ def test_a_run_with_only_damaged_checkpoints_does_not_start_over():
         run()
 
 
+def test_a_whole_checkpoint_that_cannot_be_loaded_is_not_called_damaged():
+    run_until(2)
+    torch.save({"state": Path()}, "run/checkpoints/step_000003.ckpt")
+    with pytest.raises(UsageError, match="it holds more than plain tensors"):
+        run()
+    assert len(names_in("run/checkpoints")) == 2
+
+
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=5), st.integers(0, 22), st.integers(0, 22))
 def test_pieces_give_any_rows_of_the_whole(sizes, start, stop):
     whole = torch.arange(2 * sum(sizes)).view(sum(sizes), 2)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from litpost import SFT, UsageError
-from litpost.checkpoints.settings import described, differences
+from litpost.checkpoints.settings import described, differences, without_secrets
 from litpost.graders import ExactMatch, Grader
 from litpost.objectives import IPO, ClippedSurrogate, Cosine
 from tests.runs import contents, run, run_until
@@ -41,7 +41,13 @@ from tests.tiny import CHATML, tiny_model, tiny_tokenizer
         ("dpo", {"options": {"preference_loss": IPO()}}, "preference_loss: was Sigmoid, is now IPO"),
         ("dpo", {"options": {"reference": tiny_model(seed=1)}}, "the reference's weights: changed"),
         ("dpo-lora", {"options": {"lora": {"r": 1, "lora_alpha": 8}}}, "lora.lora_alpha: was 32, is now 8"),
-        ("dpo-lora", {"options": {"actor": tiny_model(seed=1)}}, "the actor's starting weights: changed"),
+        ("dpo-lora", {"options": {"actor": tiny_model(seed=1)}}, "the actor's frozen weights: changed"),
+        (
+            "sft",
+            {"options": {"actor": tiny_model(rms_norm_eps=0.1)}},
+            "config.rms_norm_eps: was 1e-06, is now 0.1",
+        ),
+        ("grpo", {"options": {"tokenizer": tiny_tokenizer(eos_token="</s>")}}, "the stop ids: changed"),
         (
             "grpo",
             {"options": {"graders": [odd_levels_only]}},
@@ -112,6 +118,13 @@ def test_no_text_of_a_users_grader_is_stored_and_its_key_may_change():
     assert run("grpo", options={"graders": [Judge("https://me:hush-1@judge.invalid", "new")]}).metrics
 
 
+def test_credentials_are_told_from_tokens_of_text():
+    secret = {"api_keys": ["a"], "X-Api-Key": "a", "accessToken": "a", "hf_token": "a", "client_secret": "a"}
+    plain = {"end_token": "</a>", "secret_word": "plum", "token": 7, "max_new_tokens": 3}
+    found = without_secrets(secret | plain | {"url": "https://me:pw@host/a@b"})
+    assert found == dict.fromkeys(secret, "<not saved>") | plain | {"url": "https://host/a@b"}
+
+
 def test_a_built_in_graders_options_are_shown():
     before, after = (described("grader", ExactMatch(column)) for column in ("a", "b"))
     assert differences(before, after) == ["grader.column: was a, is now b"]
@@ -142,7 +155,7 @@ def test_load_from_checkpoint_checks_the_starting_model():
     trained, path = run(options={"lora": True}).module, "run/checkpoints/step_000005.ckpt"
     loaded = SFT.load_from_checkpoint(path, actor=tiny_model(), tokenizer=tiny_tokenizer(), lora=True)
     torch.testing.assert_close(loaded.state_dict(), trained.state_dict(), atol=0, rtol=0)
-    with pytest.raises(UsageError, match="starting weights"):
+    with pytest.raises(UsageError, match="frozen weights"):
         SFT.load_from_checkpoint(path, actor=tiny_model(seed=1), tokenizer=tiny_tokenizer(), lora=True)
 
 

@@ -111,6 +111,14 @@ def test_a_run_that_was_killed_before_its_export_writes_it_next_time(litpost, co
     assert filecmp.cmp("first/model.safetensors", "out/export/model.safetensors", shallow=False)
 
 
+def test_a_runs_config_continues_the_run_that_it_lies_in(litpost, config):
+    litpost("fit", "--config", config)
+    shutil.copytree("out", "copy")
+    before = contents("out")
+    litpost("fit", "--config", "copy/config.yaml", "--trainer.max_steps=3")
+    assert contents("out") == before and Path("copy/checkpoints/step_000003.ckpt").exists()
+
+
 def test_a_failed_start_leaves_no_folder(litpost, sft_arguments):
     with pytest.raises(SystemExit, match="accumulate_grad_batches"):
         litpost("fit", *sft_arguments, "--trainer.accumulate_grad_batches=2")
@@ -126,6 +134,8 @@ def test_a_key_reaches_no_file_of_the_run(litpost, config):
     litpost("fit", "--config", config, "--model.graders+=judges.Judge", "--model.graders.api_key=hush-123")
     assert "judges.Judge" in Path("out/config.yaml").read_text()
     assert not any(b"hush-123" in path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
+    with pytest.raises(SystemExit, match="Give it again"):
+        litpost("fit", "--config", "out/config.yaml")
 
 
 def test_a_validation_interval_may_span_epochs(litpost, sft_arguments):

@@ -83,6 +83,15 @@ def test_frozen_weights_come_from_the_base_and_from_no_other(litpost):
     assert_loads_as("found", module.actor)
 
 
+def test_no_model_is_overwritten_but_an_earlier_export(litpost):
+    run(folder="first", steps=1).module.export("stage")
+    run(options={"actor": "stage", "lora": True})
+    with pytest.raises(SystemExit, match="it is the adapter's base"):
+        litpost("export", "run", "stage")
+    with pytest.raises(SystemExit, match="not an export of litpost"):
+        litpost("export", "run", saved(tiny_model())["actor"])
+
+
 def test_a_run_exports_its_newest_or_its_best(litpost):
     saver, data = RunCheckpoint(monitor="val/reward", save_top_k=2), {"validation": uneven_chats(2)}
     run_until(3, saver=saver, callbacks=[Scripted()], data=data, val_check_interval=1)

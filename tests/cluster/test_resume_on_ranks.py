@@ -143,4 +143,4 @@ def test_half_written_and_damaged_shards_are_passed_over():
     ]
     Path("run/checkpoints/step_000002.ckpt/rank_1.pt").unlink()
     assert on_ranks(2, resume_shards) == [(4, True)] * 2
-    assert "rank_1.pt is cut short" in log_of(0)
+    assert "rank_1.pt is missing" in log_of(0)

@@ -248,6 +248,7 @@ class ActorModule(LightningModule):
     def _end_run(self) -> None:
         if self.runners.shards:
             self.runners.shards.unshard()
+            self.trainer.strategy.barrier()  # gloo aborts a process that exits while it frees that gather.
             self.cpu()
         self.runners = Runners()
 

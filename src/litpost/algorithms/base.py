@@ -63,7 +63,7 @@ class PostTrainingModule(ResumableModule, ABC):
         super().__init__(actor, **kwargs)
         self.lr = lr
         self.schedule = schedule or Cosine()
-        self.weight_decay = weight_decay
+        self.weight_decay = float(weight_decay)
         self.optimizer_factory = optimizer
         self.skip_nonfinite_gradients = skip_nonfinite_gradients
         self.step_tokens = 0
@@ -138,6 +138,7 @@ class PostTrainingModule(ResumableModule, ABC):
     ) -> None:
         for group, lr in current_rates(optimizer, self.groups).items():
             self.record(f"{group.prefix}lr", lr)
+        self.is_mid_run = True
         while self._updates:
             optimizer.step(closure=optimizer_closure)  # Calls `training_step`, then the last backward.
             self.runners.weights_changed()
@@ -223,6 +224,7 @@ class PostTrainingModule(ResumableModule, ABC):
         self.train()  # Only to spare the user Lightning's warning: the working copy has its own mode.
 
     def on_fit_end(self) -> None:
+        self.is_mid_run = False
         self.zero_grad()
         self.eval()
 

@@ -38,6 +38,9 @@ class WeightGroup:
     max_grad_norm: float | None = None
     delay: float = 0.0
 
+    def __post_init__(self) -> None:
+        self.lr = float(self.lr)  # A NumPy number would not load from a checkpoint.
+
     @cached_property
     def weights(self) -> list[nn.Parameter]:
         return [weight for module in self.modules for weight in module.parameters() if weight.requires_grad]
@@ -51,7 +54,7 @@ class WeightGroup:
 
     def share_of_lr(self, step: int, total_steps: float) -> float:
         first = self.first_step(total_steps)
-        return 0.0 if step < first else self.schedule(step - first, total_steps - first)
+        return 0.0 if step < first else float(self.schedule(step - first, total_steps - first))
 
 
 def build_optimizer(

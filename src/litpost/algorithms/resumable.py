@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 from lightning_utilities import apply_to_collection
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
 from litpost.algorithms.actor import ActorModule
 from litpost.algorithms.trainer_settings import data_of, max_grad_norm
 from litpost.checkpoints.blueprint import blueprint, frozen_digest
 from litpost.checkpoints.position import rewind_to_boundary
 from litpost.checkpoints.record import Record
-from litpost.checkpoints.settings import Settings, described, differences, digest
+from litpost.checkpoints.settings import Settings, config_settings, described, differences, digest
 from litpost.errors import require
 from litpost.models.digests import weights_digest
 from litpost.models.lora import adapter_of
@@ -25,7 +26,14 @@ _RANDOM_STARTS = (".lora_A.", ".lora_embedding_B.")
 
 
 class ResumableModule(ActorModule):
-    """Frozen weights are left out of checkpoints, so they and all else that shapes the run are compared."""
+    """Frozen weights are left out of checkpoints, so they and all else that shapes the run are compared.
+
+    Attributes:
+        is_mid_run: Its weights are those of a fit that did not reach its end.
+    """
+
+    is_mid_run = False
+    _earlier_starts: tuple[Settings, ...] = ()
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -33,9 +41,15 @@ class ResumableModule(ActorModule):
         vars(self).pop("_blueprint", None)
         self._resumed: Settings = {}
         if stage == "fit":
-            self.settings = self._current_settings()
+            start = {
+                f"the {role}'s starting weights": digest(_start_digest(child, trained_only=True))
+                for role, child in self.named_children()
+            }
+            self._earlier_starts += (start,)
+            self.settings = self._current_settings() | start
+        own = self._models | (start if stage == "fit" else {})
         require(
-            not self.runners.shards or all(each == self._models for each in self.ranks.gather(self._models)),
+            not self.runners.shards or all(each == own for each in self.ranks.gather(own)),
             "The ranks start from different weights. Call seed_everything before you build a random model.",
         )
 
@@ -61,56 +75,52 @@ class ResumableModule(ActorModule):
         record = Record.of(checkpoint)
         if self._trainer is None:
             self._note_models()
+            self._resumed = {}
         elif self.trainer.state.fn == "fit":
             self._resumed = record.settings
-            _require_same(record.models | record.settings, self._models | self.settings)
+            # This very module may have begun that run, and have other weights by now.
+            began_it = (each for each in self._earlier_starts if not differences(record.settings, each))
+            self.settings |= next(began_it, {})
             if self.trainer.strategy.root_device.type == "cpu":  # Or the state would live in the mapped file.
                 states = checkpoint.get("optimizer_states", [])
                 states[:] = apply_to_collection(states, Tensor, torch.clone)
-        _require_same(record.models, self._models)
+        _require_same(record.models | self._resumed, self._models | self.settings)
         own = self.state_dict()
         checkpoint["state_dict"] = {name: own[name] for name in self._frozen_names} | checkpoint["state_dict"]
 
     def _note_models(self) -> None:
+        """What a checkpoint's weights mean nothing without."""
         weights = self.named_parameters(remove_duplicate=False)
         self._frozen_names = [name for name, weight in weights if not weight.requires_grad]
-        self._frozen_digests = {name: frozen_digest(child) for name, child in self.named_children()}
+        self._frozen_digests = {role: frozen_digest(child) for role, child in self.named_children()}
         self._models: Settings = {
             "algorithm": type(self).__name__,
             "lora": "on" if self.has_adapter else "off",
         }
         for name in _LORA_OPTIONS if self.has_adapter else ():
             self._models |= described(f"lora.{name}", getattr(adapter_of(self.actor)[1], name))
-        for name, frozen in self._frozen_digests.items():
-            self._models[f"the {name}'s starting weights"] = digest([frozen, self._starts.get(name)])
-        self._models["the reference's weights"] = digest(self._starts.get("reference"))
+        for role, frozen in self._frozen_digests.items():
+            self._models[f"the {role}'s frozen weights"] = digest(frozen)
+        self._models["the reference's weights"] = self._reference_digest
+        for role, model in (*self.named_children(), *self._frozen.items()):
+            if isinstance(model, PreTrainedModel):
+                self._models |= config_settings(f"the {role}'s config", model.config.to_dict())
 
     @cached_property
-    def _starts(self) -> dict[str, str]:
-        """Taken once, before any training, so that this same module can continue its own run."""
-        starts = {
-            role: weights_digest(
-                (name, weight)
-                for name, weight in child.named_parameters()
-                if weight.requires_grad and not any(part in name for part in _RANDOM_STARTS)
-            )
-            for role, child in self.named_children()
-        }
-        if self.reference is not None and not self.is_own_reference:
-            starts["reference"] = weights_digest(self.reference.named_parameters())
-        return starts
+    def _reference_digest(self) -> str:
+        return digest(self.reference and _start_digest(self.reference, trained_only=False))
 
     @cached_property
     def _blueprint(self) -> dict[str, Any]:
         return blueprint(self.actor, self.tokenizer, self.stop_ids, self.base, self._frozen_digests["actor"])
 
     def _current_settings(self) -> Settings:
-        trainer, data = self.trainer, data_of(self.trainer)
+        trainer, data, tokenizer = self.trainer, data_of(self.trainer), self.tokenizer
         settings = {"seed": run_seed(), "precision": trainer.precision, **self._options}
         for name, given in self._options.items():
             if name in vars(self) and not isinstance(given, str | list):  # As the constructor resolved it.
                 settings |= described(name, vars(self)[name], is_private=True)
-        settings["gradient_clip_val"] = max_grad_norm(trainer)
+        settings["gradient_clip_val"] = float(max_grad_norm(trainer))
         settings["gradient_clip_algorithm"] = (
             "value" if trainer.gradient_clip_algorithm == "value" else "norm"
         )
@@ -119,9 +129,19 @@ class ResumableModule(ActorModule):
             settings |= described(f"data.{name}", value)
         for split in ("train", "validation"):
             settings[f"data.{split}"] = digest(data.digests.get(split))
-        settings["the tokenizer"] = digest(sorted(self.tokenizer.get_vocab().items()))
-        settings["the chat template"] = digest(self.tokenizer.chat_template)
+        ends = [tokenizer.bos_token, tokenizer.eos_token]
+        settings["the tokenizer"] = digest([sorted(tokenizer.get_vocab().items()), ends])
+        settings["the chat template"] = digest(tokenizer.chat_template)
+        settings["the stop ids"] = digest(sorted(self.stop_ids))
         return {name: value for name, value in settings.items() if not name.endswith(".micro_batch_tokens")}
+
+
+def _start_digest(model: nn.Module, trained_only: bool) -> str:
+    return weights_digest(
+        (name, weight)
+        for name, weight in model.named_parameters()
+        if (weight.requires_grad or not trained_only) and not any(part in name for part in _RANDOM_STARTS)
+    )
 
 
 def _require_same(saved: Settings, current: Settings) -> None:

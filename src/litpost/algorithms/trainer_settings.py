@@ -4,7 +4,7 @@ import math
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.callbacks import Timer, WeightAveraging
 from lightning.pytorch.strategies import (
     DDPStrategy,
     DeepSpeedStrategy,
@@ -38,11 +38,21 @@ def ranks_of(trainer: Trainer) -> Ranks:
     return Ranks(trainer.global_rank, trainer.world_size)
 
 
+def weight_averagers(trainer: Trainer) -> list[WeightAveraging]:
+    return [each for each in trainer.callbacks if isinstance(each, WeightAveraging)]  # type: ignore[attr-defined]
+
+
 def check_accumulation(batches: int) -> None:
     require(
         batches == 1,
         "accumulate_grad_batches must be 1. Set ChatData's batch_size to the rows you want in a step; "
         "micro_batch_tokens limits the memory that they take.",
+    )
+
+
+def check_precision(precision: object) -> None:
+    require(
+        precision in _COMPUTE_TYPES, f"precision must be one of {', '.join(_COMPUTE_TYPES)}; got {precision}."
     )
 
 
@@ -63,14 +73,13 @@ def check_trainer(trainer: Trainer) -> None:
         getattr(strategy, "_model_averaging_period", None) is None,
         "Local SGD is not supported: the ranks' weights would differ.",
     )
-    require(
-        trainer.precision != "bf16-true" or not isinstance(strategy, ShardedStrategy),
-        "precision='bf16-true' cannot apply to sharded weights. Use 'bf16-mixed'.",
-    )
-    require(
-        trainer.precision in _COMPUTE_TYPES,
-        f"precision must be one of {', '.join(_COMPUTE_TYPES)}; got {trainer.precision}.",
-    )
+    if isinstance(strategy, ShardedStrategy):
+        require(
+            trainer.precision in ("32-true", "bf16-mixed"),
+            f"precision={trainer.precision!r} cannot apply to sharded weights. Use 'bf16-mixed'.",
+        )
+        require(not weight_averagers(trainer), "WeightAveraging cannot apply to sharded weights.")
+    check_precision(trainer.precision)
     require(
         not getattr(trainer, "overfit_batches", 0),
         "overfit_batches cannot apply. Give ChatData only the rows to overfit.",

@@ -1,5 +1,6 @@
 """Checkpoints in a run folder, and the resume from them."""
 
+import math
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_info
 
-from litpost.algorithms.trainer_settings import ranks_of, run_length
+from litpost.algorithms.trainer_settings import ranks_of, run_length, weight_averagers
 from litpost.callbacks import stopping
 from litpost.callbacks.claims import claim, release
 from litpost.callbacks.triggers import Interval, Mode, Monitor
@@ -71,7 +72,7 @@ class RunCheckpoint(ModelCheckpoint):
         return self._state | {"monitor": self.monitor, "mode": self.mode}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._state["ended_within"] = state_dict["ended_within"]
+        self._state["ended_within"] = state_dict.get("ended_within")
 
     # Starting and resuming.
 
@@ -125,12 +126,24 @@ class RunCheckpoint(ModelCheckpoint):
         if self._cleanup is None:
             return
         step, length, ended_within = self._saved_step, run_length(trainer), self._state["ended_within"]
+        require(
+            step or not (trainer.global_step or getattr(pl_module, "is_mid_run", False)),
+            f"The module was part-way through a fit, and {self.folder.path} has no checkpoint of that. "
+            "Build the module and the trainer again.",
+        )
         has_ended = ended_within and all(now <= then for now, then in zip(length, ended_within, strict=True))
+        require(
+            ended_within or step <= length[0],
+            f"The unfinished run in {self.folder.path} is at step {step}, past the {length[0]} given.",
+        )
         if step and (step >= length[0] or has_ended):
             trainer.should_stop = True
+            for averaging in weight_averagers(trainer):  # It would have at the end, which is now skipped.
+                averaging.on_train_end(trainer, pl_module)
+            more = "steps" if length[1] == math.inf else "steps or time"
             how = "stopped early" if has_ended and step < ended_within[0] else "finished"
             rank_zero_info(
-                f"The run in {self.folder.path} {how} at step {step}. Give it more steps to go on."
+                f"The run in {self.folder.path} {how} at step {step}. Give it more {more} to go on."
             )
         else:
             rank_zero_info(
@@ -144,7 +157,8 @@ class RunCheckpoint(ModelCheckpoint):
         self.interval.start(trainer)
         self._first_step, self._state["ended_within"] = trainer.global_step, None
         # Now, and not at the first save.
-        check_plain([dict(pl_module.hparams), *(each.state_dict() for each in trainer.callbacks)])  # type: ignore[attr-defined]
+        savers = [*trainer.callbacks, *trainer.optimizers]  # type: ignore[attr-defined]
+        check_plain([dict(pl_module.hparams), *(each.state_dict() for each in savers)])
         if trainer.is_global_zero:
             self.folder.sign()
             remove_unfinished(self.folder.latest)
@@ -172,8 +186,16 @@ class RunCheckpoint(ModelCheckpoint):
         if self._cleanup is not None and trainer.global_step > self._first_step:
             self._state["ended_within"] = run_length(trainer)
             self._save(trainer, latest=True)
+            if trainer.is_global_zero:  # Or it would stop the next, longer run.
+                (self.folder.path / stopping.EXIT_FILE).unlink(missing_ok=True)
 
     def _save(self, trainer: Trainer, latest: bool) -> None:
+        """The best first: a resume from the latest would not judge this step again."""
+        is_judged = self.metric and (self._is_validated if self.metric.name.startswith("val/") else latest)
+        score = trainer.strategy.broadcast(self.metric.read(trainer)) if self.metric and is_judged else None
+        self._is_validated = False
+        if score is not None:
+            self._keep_if_best(trainer, score)
         if latest:
             self.last_model_path = str(checkpoint_path(self.folder.latest, trainer.global_step))
             self._note_best(self._scores)
@@ -182,9 +204,8 @@ class RunCheckpoint(ModelCheckpoint):
             ]
             self._write(trainer, self.last_model_path, earlier[self.keep_last - 1 :])
             self.interval.restart_clock()
-        if self.metric and (self._is_validated if self.metric.name.startswith("val/") else latest):
-            self._keep_if_best(trainer, trainer.strategy.broadcast(self.metric.read(trainer)))
-        self._is_validated = False
+        if is_judged and score is None:
+            raise self.metric.missing(trainer)  # type: ignore[union-attr]
 
     def _keep_if_best(self, trainer: Trainer, score: float) -> None:
         path = checkpoint_path(self.folder.best, trainer.global_step)

@@ -9,12 +9,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from litpost.algorithms import PostTrainingModule
-from litpost.algorithms.trainer_settings import ranks_of
+from litpost.algorithms.trainer_settings import ranks_of, weight_averagers
 from litpost.callbacks.triggers import Interval, Mode, Monitor
 from litpost.checkpoints.choice import merit
 from litpost.errors import UsageError, require, require_local
 from litpost.models.card import exported_step
 from litpost.models.hub import HubRepository
+
+_BEST, _UNSENT = "exports/best", ".not-uploaded"
 
 
 class ExportModel(Callback):
@@ -75,16 +77,26 @@ class ExportModel(Callback):
             require_local(trainer.default_root_dir)
         if self._is_on and self.metric:
             self.metric.require_validation(trainer)
+            require(
+                not weight_averagers(trainer),
+                "monitor cannot apply with WeightAveraging, which validates other weights than are exported. "
+                "Give it to RunCheckpoint, and use litpost export --best.",
+            )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         root = Path(trainer.default_root_dir)
-        is_taken = ranks_of(trainer).on_first(
-            lambda: (root / "export").exists() or (root / "adapter").exists()
-        )
+
+        def look() -> tuple[bool, bool]:
+            has_own_checkpoint = any(root.rglob("*.ckpt")) and trainer.global_step > 0
+            is_taken = (root / "export").exists() or (root / "adapter").exists()
+            return is_taken and not has_own_checkpoint, (root / _BEST).exists()
+
+        is_anothers, has_best = ranks_of(trainer).on_first(look)
         require(
-            trainer.global_step or not (is_taken and self._is_on),
+            not (is_anothers and self._is_on),
             f"{root} holds the export of a finished run. Choose another trainer.default_root_dir.",
         )
+        self._best = self._best if has_best else -math.inf
         self.interval.start(trainer)
         self._has_trained = True
 
@@ -99,9 +111,10 @@ class ExportModel(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._is_on and self.metric and not trainer.sanity_checking:
-            score = merit(trainer.strategy.broadcast(self.metric.read(trainer)), self.metric.mode)
-            if score > self._best:
-                self._export(trainer, "exports/best", self.merge)
+            if (value := trainer.strategy.broadcast(self.metric.read(trainer))) is None:
+                raise self.metric.missing(trainer)
+            if (score := merit(value, self.metric.mode)) > self._best:
+                self._export(trainer, _BEST, self.merge)
                 self._best = score
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -109,26 +122,39 @@ class ExportModel(Callback):
             for name, merge in (("adapter", False), ("export", True)):
                 if self.merge if merge else self._module.has_adapter:
                     folder = Path(trainer.default_root_dir, name)
-                    # A run can be killed between its last checkpoint and its export.
-                    is_stale = trainer.strategy.broadcast(exported_step(folder) != trainer.global_step)
+                    # A run can be killed after its last checkpoint, and before its export or its upload.
+                    is_unsent = self.repository is not None and (folder / _UNSENT).exists()
+                    is_stale = trainer.strategy.broadcast(
+                        is_unsent or exported_step(folder) != trainer.global_step
+                    )
                     if self._has_trained or is_stale:
                         self._export(trainer, name, merge)
-                    trainer.print(f"The trained {'model' if merge else 'adapter'} is in {folder}")
-        self._finish_upload()
+                    if trainer.is_global_zero:
+                        print(f"The trained {'model' if merge else 'adapter'} is in {folder}")
+        self._finish_upload(trainer)
 
     def _export(self, trainer: Trainer, name: str, merge: bool) -> None:
-        self._finish_upload()  # It may be reading this very folder.
+        self._finish_upload(trainer)  # It may be reading this very folder.
         folder = Path(trainer.default_root_dir, name)
         files = self._module.export(folder, merge)
         if self.repository and trainer.is_global_zero and merge == self.merge:
             branch = folder.name if name.startswith("exports/") else "main"
-            self._upload = Thread(target=_upload, args=(self.repository, folder, files, branch), daemon=True)
+            (folder / _UNSENT).touch()
+            arguments = (self.repository, folder, files, branch)
+            self._upload = Thread(target=_upload, name=str(folder), args=arguments, daemon=True)
             self._upload.start()
 
-    def _finish_upload(self) -> None:
-        if self._upload is not None:
-            self._upload.join()
-            self._upload = None
+    def _finish_upload(self, trainer: Trainer) -> None:
+        """In short waits, or the other ranks' collective would time out."""
+        while self.repository and trainer.strategy.broadcast(self._upload is not None):
+            if self._upload is not None:
+                self._upload.join(1)
+                self._upload = self._upload if self._upload.is_alive() else None
+
+    def on_exception(self, *_: Any) -> None:
+        if self._upload is not None and self._upload.is_alive():
+            rank_zero_warn(f"The run ended before {self._upload.name} was uploaded.")
+        self._upload = None
 
 
 def _upload(repository: HubRepository, folder: Path, files: list[str], branch: str) -> None:
@@ -137,4 +163,5 @@ def _upload(repository: HubRepository, folder: Path, files: list[str], branch: s
     except UsageError as error:
         rank_zero_warn(str(error))
     else:
+        (folder / _UNSENT).unlink()
         rank_zero_info(f"Uploaded {folder} to {repository.name}, on the branch {branch}.")

@@ -24,17 +24,16 @@ def stop(trainer: Trainer, folder: Path, reasons: set[str], may_requeue: bool) -
     """All ranks call it, once the run is saved."""
     for logger in trainer.loggers:
         logger.save()
-    if trainer.progress_bar_callback and trainer.is_global_zero:
-        print(flush=True)
-    rank_zero_info(
-        f"Stopped by {' and '.join(sorted(reasons))} after step {trainer.global_step}, with nothing lost. "
-        f"To continue, run it again with {folder} as trainer.default_root_dir."
-    )
-    sys.stdout.flush()
+    job = slurm.job_id() if may_requeue and reasons == {signals.REQUEUE} else None
     if trainer.is_global_zero:
+        print("\n" if sys.stdout.isatty() else "", end="", flush=True)  # Past the progress bar.
+        rank_zero_info(
+            f"Stopped by {' and '.join(sorted(reasons))} after step {trainer.global_step}, with nothing lost."
+            + ("" if job else f" To continue, run it again with {folder} as trainer.default_root_dir.")
+        )
         if EXIT_FILE in reasons:
             (folder / EXIT_FILE).unlink(missing_ok=True)
-        if may_requeue and reasons == {signals.REQUEUE} and (job := slurm.job_id()):
+        if job:
             slurm.requeue(job)
     trainer.strategy.barrier()  # A rank that left sooner could have the others killed.
     # Lightning's launcher kills its own process when one that it started ends with a status.

@@ -8,7 +8,7 @@ from typing import Literal
 from lightning.pytorch import Trainer
 
 from litpost.algorithms.trainer_settings import data_of, total_steps
-from litpost.errors import require, require_choice, require_count
+from litpost.errors import UsageError, require, require_choice, require_count
 
 Mode = Literal["min", "max"]
 _DIRECTIONS = {
@@ -64,6 +64,10 @@ class Monitor:
     """A metric, and which way is better. That is known for losses, rewards, accuracies and margins."""
 
     def __init__(self, name: str, mode: Mode | None) -> None:
+        require(
+            name.startswith(("train/", "val/")),
+            f"monitor takes a name like val/loss or train/reward; got {name!r}.",
+        )
         self.name = name
         self.mode: str = mode or _DIRECTIONS.get(name.partition("/")[2].partition("/")[0], "")
         require(self.mode, f"Say whether {name} should be low or high: set mode to min or max.")
@@ -75,8 +79,11 @@ class Monitor:
             f"monitor={self.name} cannot apply: there is no validation data.",
         )
 
-    def read(self, trainer: Trainer) -> float:
-        metrics = trainer.callback_metrics
-        names = ", ".join(sorted(name for name in metrics if name.startswith(("train/", "val/"))))
-        require(self.name in metrics, f"There is no metric {self.name!r} to monitor. There are: {names}.")
-        return float(metrics[self.name])
+    def read(self, trainer: Trainer) -> float | None:
+        return float(trainer.callback_metrics[self.name]) if self.name in trainer.callback_metrics else None
+
+    def missing(self, trainer: Trainer) -> UsageError:
+        names = ", ".join(
+            sorted(each for each in trainer.callback_metrics if each.startswith(("train/", "val/")))
+        )
+        return UsageError(f"There is no metric {self.name!r} to monitor. There are: {names}.")

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from litpost.checkpoints.files import DamagedCheckpoint, damage_in, is_checkpoint, read_checkpoint
 from litpost.checkpoints.run_folder import RunFolder, checkpoints_in, step_of
 from litpost.distributed import Ranks
-from litpost.errors import require
+from litpost.errors import UsageError, require, require_local
 
 STATE_KEY = "RunCheckpoint"
 
@@ -29,9 +29,7 @@ def newest_whole(folder: RunFolder, ranks: Ranks) -> tuple[Path | None, list[Pat
             return path, damaged
         rank_zero_warn(f"{damage} Looking for an earlier checkpoint.")
         damaged.append(path)
-    require(
-        not damaged, f"Every checkpoint in {folder.latest} is damaged. To start again, delete that folder."
-    )
+    require(not damaged, f"Every checkpoint in {folder.latest} is damaged. A new run needs another folder.")
     return None, []
 
 
@@ -42,6 +40,7 @@ def checkpoint_to_resume(
 
     A run that began with `given` and has saved since goes on from there, or each requeue would start over.
     """
+    require_local(given)
     own, damaged = newest_whole(folder, ranks)
     wanted = None if given is None else Path(given).expanduser().resolve()
     if own is None:
@@ -49,8 +48,12 @@ def checkpoint_to_resume(
             require_whole(wanted, ranks)
         return wanted, str(wanted) if wanted else None, []
     origin = _state(own).get("origin")
+    # Lightning's own callbacks may name a checkpoint of this very run.
+    is_inside = wanted is not None and wanted.is_relative_to(folder.path.resolve())
     require(
-        wanted is None or str(wanted) in (origin, str(own.resolve())),
+        wanted is None
+        or str(wanted) == origin
+        or (is_inside and read_checkpoint(wanted)["global_step"] >= step_of(own)),
         f"{folder.path} holds a run that is at step {step_of(own)}. To continue it, leave ckpt_path out. "
         f"To start from {given}, choose another trainer.default_root_dir.",
     )
@@ -68,7 +71,7 @@ def best_scores(folder: RunFolder, monitor: str | None, mode: str) -> dict[Path,
 
 def checkpoint_to_export(source: Path, best: bool) -> Path:
     """`source` is a checkpoint or a run folder. The best is by the metric that the run monitored last."""
-    folder = RunFolder(source)
+    folder = RunFolder(source.parent if source.name == "checkpoints" and checkpoints_in(source) else source)
     if is_checkpoint(source):
         require(not best, f"--best cannot apply: {source} is one checkpoint, not a run folder.")
     elif best:
@@ -77,14 +80,18 @@ def checkpoint_to_export(source: Path, best: bool) -> Path:
         source = ranked(best_scores(folder, states[0]["monitor"], states[0]["mode"]), states[0]["mode"])[0]
     else:
         newest, _ = newest_whole(folder, Ranks())
-        require(newest, f"There is no checkpoint in {folder.latest}.")
-        return newest or source
+        if newest is None:
+            raise UsageError(f"There is no checkpoint in {folder.latest}.")
+        return newest
     require_whole(source, Ranks())
     return source
 
 
 def require_whole(path: Path, ranks: Ranks) -> None:
     require(path.exists(), f"The checkpoint {path} does not exist.")
+    require(
+        is_checkpoint(path), f"{path} is not a checkpoint. A run's are named like checkpoints/step_N.ckpt."
+    )
     damage = damage_in(path, ranks)
     require(not damage, str(damage))
 

@@ -5,11 +5,13 @@ place of each sharded one, and `rank_N.pt` lists that rank's rows of them, in or
 """
 
 import copy
+import errno
 import io
 import os
 import pickle
 import shutil
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
@@ -17,14 +19,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from litpost.checkpoints.pieces import Pieces, joined
 from litpost.distributed import Ranks
-from litpost.errors import UsageError, require
+from litpost.errors import UsageError, is_url, require, require_local
 
 _MAIN = "checkpoint.pt"
 _SHARD_COUNT = "shard_count"
@@ -39,7 +41,8 @@ class DamagedCheckpoint(UsageError):
 
 def write_checkpoint(checkpoint: dict[str, Any], path: str | PathLike, ranks: Ranks = _ALONE) -> None:
     """Writes beside `path`, then renames. With `ranks`, all of them call it and each writes its shards."""
-    check_plain({name: part for name, part in checkpoint.items() if name not in _LARGE})
+    require_local(path)
+    check_plain(checkpoint)
     path, shards = Path(path), []
     staging = _hidden(path)
 
@@ -91,9 +94,7 @@ def damage_in(path: Path, ranks: Ranks = _ALONE) -> str | None:
         if ranks.index == 0:
             read_checkpoint(path)
         for file in ranks.share(files):
-            with _blamed(file), zipfile.ZipFile(file) as archive:
-                if archive.testzip():
-                    raise zipfile.BadZipFile("a checksum does not match")
+            _verify(file)
     except DamagedCheckpoint as error:
         problem = str(error)
     return next(filter(None, ranks.gather(problem)), None)
@@ -119,9 +120,11 @@ def remove_unfinished(folder: Path) -> None:
 
 def check_plain(state: Any) -> None:
     """Anything can be saved, but only tensors and Python's plain types load with `weights_only`."""
-    refusal = "A checkpoint holds only tensors and plain types, but a callback's state or a hyperparameter"
+    refusal = "A checkpoint holds only tensors and plain types, but a callback, optimizer or hyperparameter"
     try:
-        torch.save(state, buffer := io.BytesIO())
+        torch.save(
+            apply_to_collection(state, Tensor, lambda _: None, allow_frozen=True), buffer := io.BytesIO()
+        )
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise UsageError(f"{refusal} cannot be saved: {error}") from error
     buffer.seek(0)
@@ -129,19 +132,21 @@ def check_plain(state: Any) -> None:
     require(not others, f"{refusal} has {', '.join(sorted(others))}.")
 
 
-class AtomicCheckpointIO(CheckpointIO):
-    """For strategies that hold whole weights. It reads sharded checkpoints too."""
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """For strategies that hold whole weights. It reads sharded checkpoints too. URLs are Lightning's."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        write_checkpoint(checkpoint, path)
+        (super().save_checkpoint if is_url(path) else write_checkpoint)(checkpoint, path)
 
     def load_checkpoint(
         self, path: Any, map_location: Any = None, weights_only: Any = None
     ) -> dict[str, Any]:
+        if is_url(path):
+            return super().load_checkpoint(path, weights_only=True)
         return apply_to_collection(read_checkpoint(path), Pieces, joined)
 
     def remove_checkpoint(self, path: Any) -> None:
-        remove_checkpoint(path)
+        (super().remove_checkpoint if is_url(path) else remove_checkpoint)(path)
 
 
 def _hidden(path: Path) -> Path:
@@ -173,20 +178,26 @@ def _delete(path: Path) -> None:
 
 
 def _load(file: Path) -> Any:
-    with _blamed(file):
-        return torch.load(file, "cpu", weights_only=True, mmap=True)
-
-
-@contextmanager
-def _blamed(file: Path) -> Iterator[None]:
     try:
-        yield
-    except PermissionError as error:
-        raise UsageError(f"Cannot read {file}: {error.strerror}.") from error
-    except (OSError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile) as error:
+        return torch.load(file, "cpu", weights_only=True, mmap=True)
+    except Exception as error:  # Damage can come out as any error, and so can a failing filesystem.
+        _verify(file)
+        reason = "it holds more than plain tensors" if isinstance(error, pickle.UnpicklingError) else error
+        raise UsageError(f"Cannot read {file}: {reason}.") from error
+
+
+def _verify(file: Path) -> None:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            is_whole = archive.testzip() is None
+    except (OSError, zipfile.BadZipFile, EOFError, ValueError, RuntimeError, zlib.error) as error:
+        if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.EINVAL):
+            raise UsageError(f"Cannot read {file}: {error.strerror}.") from error
+        is_whole = False
+    if not is_whole:
         raise DamagedCheckpoint(
-            f"{file} is cut short, damaged, or not a checkpoint of plain tensors."
-        ) from error
+            f"{file} is {'cut short, damaged, or not a checkpoint' if file.exists() else 'missing'}."
+        )
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from litpost.errors import UsageError, require
 
-RUNS = Path("runs")
+RUNS, CONFIG = Path("runs"), "config.yaml"
 _LOCK, _OWNER = ".lock", ".owner"
 _NUMBERED = re.compile(r"exp_(\d+)")
 _CHECKPOINT = re.compile(r"step_(\d+)\.ckpt")
@@ -79,6 +79,10 @@ def next_free(create: bool = True) -> Path:
 def folder_of_job(job: str) -> Path | None:
     """The numbered folder that this Slurm job last trained in."""
     return max((path for path in RUNS.glob("exp_*") if _owner(path).endswith(_job_note(job))), default=None)
+
+
+def is_config_of_a_run(path: Path) -> bool:
+    return path.name == CONFIG and path.with_name(_OWNER).exists()
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:

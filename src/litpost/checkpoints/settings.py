@@ -17,26 +17,58 @@ from litpost.models.digests import weights_digest
 Settings = dict[str, Any]
 
 _SECRET = re.compile(
-    r"api_?key|secret|password|authorization|(^|(?<!bos)(?<!eos)(?<!pad)_)token$", re.IGNORECASE
+    r"(api|access|secret|private)_?keys?$|secrets?$|password|authorization|credentials?$|(^|_)token$"
 )
+_OF_TEXT = re.compile(r"(^|_)(bos|eos|eot|pad|unk|sep|cls|mask|start|end|stop|answer|think)_token$")
+_LOGIN_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
+# What a model's config says of its files, or of how it is run, and not of what it computes.
+_INCIDENTAL = ("transformers_version", "dtype", "architectures", "use_cache", "gradient_checkpointing")
+NOT_SAVED = "<not saved>"
 _DIGEST = "digest:"
 _MOST_SHOWN = 20
 _MOST_NESTED = 6
 
 
-def is_secret(name: object) -> bool:
-    return bool(_SECRET.search(str(name)))
+def is_secret(name: object, value: Any) -> bool:
+    """Text, or a list of it, under a name that says that it is a credential."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", str(name)).lower()
+    texts = value if isinstance(value, list | tuple) else [value]
+    is_text = bool(texts) and all(isinstance(each, str) for each in texts)
+    return is_text and bool(_SECRET.search(words)) and not _OF_TEXT.search(words)
 
 
 def without_secrets(settings: Any) -> Any:
-    """`settings` with null for every string whose name says that it is a credential."""
+    """`settings` with `NOT_SAVED` for each credential, and with no login in a URL."""
     if isinstance(settings, list):
         return [without_secrets(each) for each in settings]
     if isinstance(settings, dict):
         return {
-            name: None if isinstance(value, str) and is_secret(name) else without_secrets(value)
+            name: NOT_SAVED if is_secret(name, value) else without_secrets(value)
             for name, value in settings.items()
         }
+    return _LOGIN_IN_URL.sub("", settings) if isinstance(settings, str) else settings
+
+
+def hidden_in(settings: Any, name: str = "") -> list[str]:
+    """The names of what `without_secrets` would change."""
+    if isinstance(settings, dict | list):
+        parts = settings.items() if isinstance(settings, dict) else enumerate(settings)
+        return [
+            found
+            for key, value in parts
+            for found in ([f"{name}{key}"] if is_secret(key, value) else hidden_in(value, f"{name}{key}."))
+        ]
+    return [name[:-1]] if without_secrets(settings) != settings and isinstance(settings, str) else []
+
+
+def config_settings(name: str, config: Mapping[Any, Any]) -> Settings:
+    """Value by value, so that a key which a later Transformers adds is no difference."""
+    settings: Settings = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            settings |= config_settings(f"{name}.{key}", value)
+        elif not str(key).startswith("_") and key not in _INCIDENTAL:
+            settings[f"{name}.{key}"] = json.loads(json.dumps(value, default=str))
     return settings
 
 
@@ -64,7 +96,7 @@ def described(name: str, value: Any, is_private: bool = False, depth: int = 0) -
     A function is its name. An object is its class and the attributes named like its constructor's
     arguments. Text in other people's objects may be a credential, so only its digest is kept.
     """
-    if is_secret(name.rpartition(".")[2]) or depth > _MOST_NESTED:
+    if is_secret(name.rpartition(".")[2], value) or depth > _MOST_NESTED:
         return {}
     if value is None or isinstance(value, bool):
         return {name: value}

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from importlib import import_module
 
 from litpost.cluster import signals
@@ -31,7 +32,10 @@ def main() -> None:
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     home, _ = COMMANDS[parser.parse_args(sys.argv[1:2]).command]
+    warnings.formatwarning = lambda message, *_, **__: f"litpost: warning: {printable(message)}\n"
     try:
         import_module(f"litpost.cli.{home}").run(sys.argv[1:])
     except UsageError as error:
         sys.exit(f"litpost: error: {printable(error)}")
+    except KeyboardInterrupt:
+        sys.exit(130)

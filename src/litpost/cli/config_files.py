@@ -8,7 +8,9 @@ import yaml
 from litpost.errors import UsageError, require
 
 
-def check_config_files(arguments: list[str]) -> None:
+def check_config_files(arguments: list[str]) -> list[Path]:
+    """Returns their paths."""
+    paths = []
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("-c", "--config", action="append", nargs="?", default=[])
     for name in finder.parse_known_args(arguments)[0].config:
@@ -21,6 +23,8 @@ def check_config_files(arguments: list[str]) -> None:
             raise UsageError(f"{name} is not valid YAML in UTF-8: {' '.join(str(error).split())}") from error
         require(isinstance(root, yaml.MappingNode), f"{name} must hold the sections trainer, model and data.")
         _check_mappings(root, name, set())
+        paths.append(Path(name))
+    return paths
 
 
 def _check_mappings(node: yaml.Node | None, name: str, visited: set[yaml.Node]) -> None:

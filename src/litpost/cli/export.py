@@ -23,6 +23,11 @@ def run(arguments: list[str]) -> None:
     require_local(options.folder)
     source, folder = Path(options.source).expanduser(), Path(options.folder).expanduser()
     require(source.exists(), f"There is no run or checkpoint at {source}.")
+    is_anothers = any(folder.glob("*.safetensors")) or any(folder.glob("config.*"))
+    require(
+        not is_anothers or (folder / "training.json").exists(),
+        f"{folder} holds a model or a run that is not an export of litpost. Choose another folder.",
+    )
 
     from litpost.checkpoints.blueprint import export_checkpoint
     from litpost.checkpoints.choice import checkpoint_to_export

@@ -8,6 +8,11 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasti
 from litpost.errors import require
 
 
+def device_count(devices: Any) -> int | None:
+    """None where the config leaves it to the machine."""
+    return len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else None
+
+
 def fit_to_launcher(devices: Any, nodes: int) -> dict[str, int]:
     """The trainer's `devices` and `num_nodes`, where the config leaves them as they are by default.
 
@@ -33,9 +38,7 @@ def fit_to_launcher(devices: Any, nodes: int) -> dict[str, int]:
         per_node = int(variables.get("SLURM_NTASKS_PER_NODE", 1))
     else:
         return {}
-    count = (
-        len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else per_node
-    )
+    count = device_count(devices) or per_node
     require(
         count == per_node and nodes in (1, ranks // per_node),
         f"{launcher} started {per_node} ranks on each of {ranks // per_node} nodes, but the config has "

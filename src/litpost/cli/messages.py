@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from lightning.pytorch import Trainer
 
 from litpost.algorithms import PostTrainingModule
+from litpost.callbacks import ExportModel, RunCheckpoint
 from litpost.data import ChatData
 from litpost.errors import UsageError
 from litpost.graders import Grader
@@ -24,6 +25,7 @@ _ABSTRACT = re.compile(r"Expected an instantiatable class, but [\w.]*?(\w+) is a
 # What people bring from TRL, and from one of our algorithms to another.
 _OTHER_NAMES = {
     "actor": "backbone",
+    "every_n_steps": "every_n_train_steps",
     "gradient_checkpointing": "activation_checkpointing",
     "label_smoothing": "preference_loss.label_smoothing",
     "learning_rate": "lr",
@@ -76,6 +78,8 @@ def _reworded(problem: str, message: str) -> str:
 _ROOTS = (
     Trainer,
     ChatData,
+    RunCheckpoint,
+    ExportModel,
     PostTrainingModule,
     Grader,
     Schedule,

@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from litpost.algorithms.trainer_settings import ranks_of, total_steps
 from litpost.callbacks import RunCheckpoint
 from litpost.callbacks.claims import claim, release
+from litpost.checkpoints.run_folder import CONFIG
 from litpost.checkpoints.settings import without_secrets
 from litpost.errors import require
 
@@ -61,12 +62,13 @@ class RunFiles(Callback):
         if isinstance(trainer.logger, RunLogger):
             trainer.logger.open(trainer.global_step)
         if trainer.is_global_zero:
-            self.config["trainer"]["default_root_dir"] = str(self.folder.path)
+            self.folder.sign()
+            del self.config["trainer"]["default_root_dir"]  # It is wherever the file is.
             # Where this run resumed from would replace the weights of whatever reuses the config.
             self.config.pop("ckpt_path")
             staged = self.folder.path / ".config.yaml"
             staged.write_text(yaml.safe_dump(without_secrets(self.config), sort_keys=False), encoding="utf-8")
-            staged.replace(self.folder.path / "config.yaml")
+            staged.replace(self.folder.path / CONFIG)
 
     def teardown(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         release(trainer)
@@ -87,5 +89,5 @@ class ValidateAtEnd(Callback):
             self._summary = "\n".join([f"Validation after step {trainer.global_step}:", *lines])
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if summary := vars(self).pop("_summary", None):
-            trainer.print(summary)
+        if (summary := vars(self).pop("_summary", None)) and trainer.is_global_zero:
+            print(summary)

@@ -1,12 +1,11 @@
 """As much of a fit's start as can be checked without loading weights or waiting in a queue."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.strategies import StrategyRegistry
-
-from litpost.algorithms.trainer_settings import check_accumulation, check_strategy
-from litpost.checkpoints.settings import without_secrets
+from litpost.algorithms.trainer_settings import check_accumulation, check_precision
+from litpost.checkpoints.settings import hidden_in
 from litpost.cli.messages import explain
 from litpost.cli.training import TrainingCLI, plain_errors
 from litpost.errors import UsageError, require
@@ -19,15 +18,18 @@ def checked_config(arguments: list[str], check_files: bool) -> dict[str, Any]:
         cli = _Preflight(["fit", *arguments])
         config = cli.dumped(skip_none=False, skip_default=True)
         require(
-            config == without_secrets(config),
-            "The config holds a key or a token, which would be stored in the job's script. Read it from an "
-            "environment variable instead: the job inherits those.",
+            not (hidden := hidden_in(config)),
+            f"{', '.join(hidden)} looks like a key or a token, which would be stored in the job's script. "
+            "Read it from an environment variable instead: the job inherits those.",
         )
         cli.check(check_files)
     return config
 
 
 class _Preflight(TrainingCLI):
+    def _set_seed(self) -> None:
+        pass
+
     def before_instantiate_classes(self) -> None:
         pass
 
@@ -40,9 +42,9 @@ class _Preflight(TrainingCLI):
     def check(self, check_files: bool) -> None:
         trainer = self.settings.trainer
         check_accumulation(trainer.accumulate_grad_batches)
-        if isinstance(trainer.strategy, str) and trainer.strategy != "auto":
-            require(trainer.strategy in StrategyRegistry, f"There is no strategy {trainer.strategy!r}.")
-            check_strategy(StrategyRegistry[trainer.strategy]["strategy"])
+        check_precision(trainer.precision or "32-true")
+        path = self.settings.ckpt_path
+        require(not (check_files and path) or Path(path).exists(), f"The checkpoint {path} does not exist.")
         require(
             trainer.enable_checkpointing is not False,
             "enable_checkpointing: false cannot apply: a requeued job continues from its checkpoint.",

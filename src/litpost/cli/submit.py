@@ -19,12 +19,12 @@ def run(arguments: list[str]) -> None:
     import yaml
 
     from litpost.checkpoints.run_folder import next_free
+    from litpost.cli.launchers import device_count
     from litpost.cli.preflight import checked_config
 
     config = checked_config(fit_arguments, options.check_files)
     trainer = config.setdefault("trainer", {})
-    devices = trainer.pop("devices", None)
-    devices = len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else 1
+    devices = device_count(trainer.pop("devices", None)) or 1
     job = Job(
         nodes=_first_given(options.nodes, trainer.pop("num_nodes", 1)),
         tasks_per_node=_first_given(options.tasks_per_node, options.gpus_per_node, devices),
@@ -47,7 +47,7 @@ def run(arguments: list[str]) -> None:
     if not named:
         script = script_for(folder := next_free())
     number = _queue(script, folder)
-    print(f"Submitted job {number}. Its run folder is {folder}, and its log {folder / f'slurm-{number}.out'}")
+    print(f"Submitted job {number}. Its run folder is {folder}")
 
 
 _PASSED_ON = (

@@ -1,5 +1,6 @@
 """`litpost fit` and `litpost validate`."""
 
+import errno
 import logging
 import signal
 import sys
@@ -19,8 +20,11 @@ from lightning.pytorch.utilities import rank_zero
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from litpost.algorithms import DPO, KTO, PostTrainingModule
+from litpost.algorithms.trainer_settings import check_strategy
 from litpost.callbacks import ExportModel, RunCheckpoint, StepProgress
 from litpost.checkpoints.files import AtomicCheckpointIO
+from litpost.checkpoints.run_folder import is_config_of_a_run
+from litpost.checkpoints.settings import NOT_SAVED
 from litpost.cli.config_files import check_config_files
 from litpost.cli.launchers import fit_to_launcher
 from litpost.cli.messages import explain
@@ -44,6 +48,10 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except (ArgumentError, MisconfigurationException, OSError) as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise UsageError(
+                "The run's disk is full. Its checkpoints are intact: make room, and run again."
+            ) from error
         raise UsageError(explain(error)) from error
 
 
@@ -54,8 +62,10 @@ class TrainingCLI(LightningCLI):
         logging.getLogger(rank_zero.__name__).addFilter(lambda record: "Tip: For" not in str(record.msg))
         warnings.filterwarnings("ignore", ".*treespec, LeafSpec|The `srun` command is available")
         StrategyRegistry.register("fsdp2", ShardedStrategy, override=True)
-        check_config_files(arguments)
-        self._arguments = arguments
+        configs = check_config_files(arguments)
+        # A run's own config continues the run that it lies in, wherever that has been moved or copied.
+        homes = [f"--trainer.default_root_dir={path.parent}" for path in configs if is_config_of_a_run(path)]
+        self._arguments = [arguments[0], *homes, *arguments[1:]]
         super().__init__(
             PostTrainingModule,
             ChatData,
@@ -88,6 +98,13 @@ class TrainingCLI(LightningCLI):
         seed = self.settings.seed_everything
         require(0 <= seed < 2**32, f"seed_everything must be from 0 to {2**32 - 1}; got {seed}.")
         require_local(self.settings.trainer.default_root_dir)
+        if isinstance(strategy := self.settings.trainer.strategy, str) and strategy != "auto":
+            require(strategy in StrategyRegistry, f"There is no strategy {strategy!r}.")
+            check_strategy(StrategyRegistry[strategy]["strategy"])
+        require(
+            NOT_SAVED not in str(self.settings),
+            f"A key or a token was left out of the saved config. Give it again, in place of {NOT_SAVED}.",
+        )
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would load the whole checkpoint, to let its hyperparameters override the config."""

@@ -6,18 +6,17 @@ import threading
 import traceback
 from contextlib import suppress
 from datetime import timedelta
-from itertools import count
 from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from litpost.distributed import Ranks, store_key
 from litpost.errors import RunStopped, UsageError, printable
 
 # Time for a rank to meet the same error and raise it in the ordinary way.
 GRACE_SECONDS = 3.0
 _FOREVER = timedelta(days=20)
-_runs = count()
 
 
 class RankError(UsageError):
@@ -35,14 +34,15 @@ class FailTogether(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         assert dist.group.WORLD is not None
-        self._store: Any = dist.group.WORLD.get_group_store()
-        run = next(_runs)
-        self._first_key = f"litpost/{run}/first failure"
-        self._keys = [f"litpost/{run}/wake {rank}" for rank in range(trainer.world_size)]
+        Ranks(trainer.global_rank, trainer.world_size).begin_run()
+        store: Any = dist.group.WORLD.get_group_store()
+        self._store = store
+        self._first_key = store_key("first failure")
+        self._keys = [store_key(f"wake {rank}") for rank in range(trainer.world_size)]
         self._own_key = self._keys[trainer.global_rank]
         self._first_failure = ""
         self._is_over = threading.Event()
-        self._thread = threading.Thread(target=self._watch, args=[self._store.clone()], daemon=True)
+        self._thread = threading.Thread(target=self._watch, args=[store.clone()], daemon=True)
         self._thread.start()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -1,8 +1,10 @@
 """The script that `sbatch` is given."""
 
+import os
 import re
 import shlex
 import sys
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +47,8 @@ class Job:
         log = str(folder.absolute())
         require("\\" not in log, f"Slurm cannot write a log in {folder}, because its path has a backslash.")
         directives = {
-            "job-name": f"litpost-{folder.absolute().name}",
+            "job-name": f"litpost-{folder.absolute().name}-{zlib.crc32(os.fsencode(log)):08x}",
+            "dependency": "singleton",  # A second job for this folder waits for the first.
             "nodes": self.nodes,
             "ntasks-per-node": self.tasks_per_node,
             "gpus-per-node": self.gpus_per_node,
@@ -59,8 +62,8 @@ class Job:
             "signal": f"USR1@{self._warning_seconds()}",
             "requeue": True,
         } | dict(map(_parsed, self.directives))
-        # srun does not inherit the CPUs of a task, and would leave the other ranks waiting for a failed one.
-        launch = ["srun", "--kill-on-bad-exit=1"]
+        # Ranks end one another. srun steps in later, so that the job's status is theirs and not SIGTERM's.
+        launch = ["srun", "--kill-on-bad-exit=0", "--wait=60"]
         launch += [f"--cpus-per-task={self.cpus_per_task}"] if self.cpus_per_task else []
         lines = [
             "#!/bin/bash",

@@ -32,6 +32,6 @@ def _note(number: int, _: FrameType | None) -> None:
     if name == "SIGINT":
         if name in received:
             raise KeyboardInterrupt
-        # Not `print`, which may be what was interrupted.
-        os.write(2, b"\nSaving after this step. Press Ctrl-C again to quit without saving.\n")
+        if os.environ.get("LOCAL_RANK", "0") == "0":  # Not `print`, which may be what was interrupted.
+            os.write(2, b"\nSaving after this step. Press Ctrl-C again to quit without saving.\n")
     received.add(name)

@@ -39,8 +39,9 @@ def write_card(provenance: Provenance, kind: str, staging: Path, folder: Path) -
     text = (
         f"---\n{yaml.safe_dump(metadata)}---\n\n"
         f"# A model trained with `{provenance.algorithm}`\n\n"
-        f"Exported by litpost after step {provenance.step}. To load it from this folder or repository:\n\n"
-        f"```python\nfrom {library} import {kind}\n\nmodel = {kind}.from_pretrained(name)\n```\n\n"
+        f"Exported by litpost after step {provenance.step}. To load it:\n\n"
+        f"```python\nfrom {library} import {kind}\n\n"
+        f"model = {kind}.from_pretrained('FOLDER_OR_REPOSITORY')\n```\n\n"
         f"## Training\n\n```json\n{record}\n```\n\n"
     )
     (staging / _CARD).write_bytes(_signed(text.encode()))

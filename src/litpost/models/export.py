@@ -30,6 +30,10 @@ def export(
     """Returns the names of its files. A failed write leaves `folder` as it was."""
     folder = Path(folder).expanduser()
     check_destination(folder, merge)
+    require(
+        not (adapted_layers(model) and str(folder.resolve()) == provenance.base),
+        f"Cannot export to {folder}: it is the adapter's base, without which no checkpoint can be used.",
+    )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for left_by_a_kill in folder.glob(f"{_STAGING}*"):

@@ -29,7 +29,7 @@ class HubRepository:
             name = api.create_repo(self.name, private=self.private, exist_ok=True).repo_id
             require(
                 not self.private or api.repo_info(name).private,
-                "it exists and is public. Allow a public upload, or choose another name",
+                "it exists and is public. Allow that with --public or private: false, or choose another name",
             )
             if branch != "main":
                 api.create_branch(name, branch=branch, exist_ok=True)
