@@ -10,6 +10,7 @@ from litpost import ChatData, RunStopped
 from litpost.callbacks import RunCheckpoint
 from tests.support import (
     dpo,
+    env_grpo,
     fit,
     grpo,
     gspo,
@@ -34,6 +35,7 @@ ALGORITHMS = {
     "ppo": (partial(ppo, critic_warmup=2, minibatch_size=2), prompts),
     "grpo": (partial(grpo, kl_beta=0.1, passes=2), prompts),
     "gspo": (partial(gspo, minibatch_size=7), prompts),
+    "episodes": (partial(env_grpo, per_turn=True, group_size=2), prompts),
     "dpo-lora": (partial(dpo, lora={"r": 1}), pairs),
     "reward-lora": (partial(reward_modeling, lora={"r": 2}), rated),
     "ppo-lora": (partial(ppo, critic_warmup=2, lora={"r": 2}), prompts),

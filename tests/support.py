@@ -7,10 +7,11 @@ import lightning as L
 import numpy as np
 import torch
 
-from litpost import DPO, GRPO, GSPO, KTO, PPO, SFT, ChatData, RewardModeling
+from litpost import DPO, GRPO, GSPO, KTO, PPO, SFT, ChatData, EnvGRPO, RewardModeling
 from litpost.algorithms import OnlineModule
 from litpost.data import Demonstration, Pack, TokenSequence
 from litpost.data.sequences import as_ids
+from litpost.environments import Environment, Step
 from litpost.models.sharding import whole
 from litpost.objectives import Constant
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -92,6 +93,25 @@ sft, dpo, kto, reward_modeling, ppo, grpo, gspo = (
 )
 
 
+class Echo(Environment):
+    """Answers each turn with some of it, and pays for low characters. A row's level sets its turns."""
+
+    def reset(self, row):
+        self.turns_left = 1 + row["level"] % 3 + int(self.rng.integers(2))
+
+    def step(self, message):
+        self.turns_left -= 1
+        text = message["content"]
+        return Step(
+            f"You said {text[:3]!a}", np.mean([each < "a" for each in text + " a"]), self.turns_left == 0
+        )
+
+
+def env_grpo(architecture="llama", environment=None, **options):
+    environment = environment or Echo()
+    return build(EnvGRPO, architecture, **{"environment": environment, "graders": None} | options)
+
+
 def flat(tensors):
     return torch.cat([whole(tensor.detach()).flatten().cpu() for tensor in tensors])
 
@@ -118,7 +138,7 @@ class History(L.Callback):
 
     @property
     def sampled_ids(self):
-        return [[each.sequences[0].ids.tolist() for each in rollout] for rollout in self.rollouts]
+        return [[each.sequences[-1].ids.tolist() for each in rollout] for rollout in self.rollouts]
 
 
 def trainer(**options):

@@ -9,11 +9,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from litpost import graders
 from litpost.callbacks import ExportModel, RunCheckpoint
+from litpost.environments import SQLEnvironment
 from litpost.objectives import Overlong
 from tests.support import (
     assert_close_in_norm,
     dpo,
+    env_grpo,
     fit,
     gradient_of,
     grpo,
@@ -48,6 +51,11 @@ def test_the_readmes_program_trains_and_exports(model_folder):
     )
 
 
+def test_the_manuals_environment_is_played(model_folder):
+    metrics = run_example("docs/environments.md", model_folder)["module"].trainer.callback_metrics
+    assert metrics["train/turns"] > 1 and metrics["train/failed"] == 0
+
+
 def test_the_added_algorithm_is_short_and_has_its_stated_loss(model_folder):
     page = "docs/new-algorithm.md"
     assert (ROOT / page).read_text(encoding="utf-8").split("```")[1].count("\n") < 60
@@ -73,14 +81,15 @@ def test_the_added_algorithm_is_short_and_has_its_stated_loss(model_folder):
             prompts,
         ),
         ("ppo", partial(ppo, entropy_bonus=0.1, critic_warmup=0), prompts),
+        ("environments", env_grpo, prompts),
     ],
 )
 def test_every_option_and_metric_is_documented(page, module, rows):
-    pages = [page, "training", *["online"] * (rows is prompts)]
+    pages = [page, "training", *["online"] * (rows is prompts), *["grpo"] * (module is env_grpo)]
     text = "".join((ROOT / f"docs/{name}.md").read_text(encoding="utf-8") for name in pages)
     module = module()
     logged = {
-        name.removeprefix("train/").replace("low_ids", "NAME")
+        name.removeprefix("train/").replace("low_ids", "NAME").replace("/environment", "/NAME")
         for name in fit(module, rows(), steps=1).metrics[0]
         if name.startswith("train/")
     }
@@ -90,11 +99,24 @@ def test_every_option_and_metric_is_documented(page, module, rows):
     assert {name for name in options if f"`{name}`" not in text} == set()
 
 
-@pytest.mark.parametrize(("page", "callback"), [("runs", RunCheckpoint), ("export", ExportModel)])
-def test_every_option_of_a_callback_is_documented(page, callback):
-    text = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
+GRADERS = [
+    kind for kind in vars(graders).values() if isinstance(kind, type) and issubclass(kind, graders.Grader)
+]
+
+
+@pytest.mark.parametrize(
+    ("pages", "kind"),
+    [
+        (["runs"], RunCheckpoint),
+        (["export"], ExportModel),
+        (["sql"], SQLEnvironment),
+        *((["graders", "judges"], kind) for kind in (*GRADERS, graders.Endpoint, graders.LocalModel)),
+    ],
+)
+def test_every_option_of_a_part_is_documented(pages, kind):
+    text = "".join((ROOT / f"docs/{page}.md").read_text(encoding="utf-8") for page in pages)
     assert [
-        name for name in inspect.signature(callback).parameters if not re.search(f"`{name}[`:]", text)
+        name for name in inspect.signature(kind).parameters if not re.search(rf"\b{name}[`:=,)]", text)
     ] == []
 
 

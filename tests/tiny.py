@@ -8,6 +8,11 @@ CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# Keeps only the first character of the assistant's earlier turns.
+FORGETFUL = CHATML.replace(
+    "message.content }}",
+    "message.content[:1] if message.role == 'assistant' and not loop.last else message.content }}",
+)
 BOS, EOS, TURN_START, TURN_END = 256, 257, 258, 259
 VOCABULARY = 260
 

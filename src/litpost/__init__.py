@@ -4,9 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from litpost.algorithms import DPO, GRPO, GSPO, KTO, PPO, SFT, RewardModeling
+    from litpost.algorithms import DPO, GRPO, GSPO, KTO, PPO, SFT, EnvGRPO, RewardModeling
     from litpost.data import ChatData
     from litpost.errors import RunStopped, UsageError
+    from litpost.evaluation import Evaluator
 
 __all__ = [
     "DPO",
@@ -16,6 +17,8 @@ __all__ = [
     "PPO",
     "SFT",
     "ChatData",
+    "EnvGRPO",
+    "Evaluator",
     "RewardModeling",
     "RunStopped",
     "UsageError",
@@ -24,6 +27,7 @@ __all__ = [
 # Resolved on first use, so that `litpost --help` does not wait for torch.
 _HOMES = dict.fromkeys(__all__, "algorithms") | {
     "ChatData": "data",
+    "Evaluator": "evaluation",
     "RunStopped": "errors",
     "UsageError": "errors",
 }

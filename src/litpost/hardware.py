@@ -19,6 +19,10 @@ def default_precision(accelerator: str = "auto") -> Literal["bf16-mixed", "32-tr
     return "bf16-mixed" if native else "32-true"
 
 
+def default_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
 def default_micro_batch_tokens(device: torch.device) -> int:
     return 1024 if device.type == "cpu" else 4096
 

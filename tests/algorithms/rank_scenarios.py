@@ -9,7 +9,9 @@ from litpost import SFT, ChatData
 from litpost.objectives import ORPO, LeaveOneOut, Overlong, SequenceSurrogate
 from tests.support import (
     PLAIN_SGD,
+    Echo,
     dpo,
+    env_grpo,
     fit,
     flat,
     grpo,
@@ -27,7 +29,7 @@ from tests.support import (
     trainer,
     uneven_chats,
 )
-from tests.tiny import tiny_model, tiny_tokenizer
+from tests.tiny import FORGETFUL, tiny_model, tiny_tokenizer
 
 
 def one_outlier(completion_ids, level, **_):
@@ -100,6 +102,11 @@ FAMILY = {
         ppo, prompts(7), 5, shared_critic=True, kl_beta=0, minibatch_size=3, critic_warmup=1
     ),
     "ppo-lora": training(ppo, prompts(7), 5, lora={"r": 2}, critic_warmup=1),
+    "episodes": training(env_grpo, prompts(5), 3, group_size=3, kl_beta=0.1),
+    "episodes-per-turn": training(
+        env_grpo, prompts(5), 3, per_turn=True, rerender_history=True, tokenizer=tiny_tokenizer(FORGETFUL)
+    ),
+    "episodes-ppo": training(ppo, prompts(5), 3, environment=Echo, critic_warmup=0),
     "gspo": training(gspo, prompts(5), 3, minibatch_size=5),
     "rloo": training(
         grpo,
@@ -127,6 +134,7 @@ VALIDATION = {
     "reward-7": lambda **ranks: validate(reward_modeling(), rated(7), **ranks),
     "sft-7": lambda **ranks: validate(by_row(), uneven_chats(7), **ranks),
     "sft-1": lambda **ranks: validate(by_row(), uneven_chats(1), **ranks),
+    "episodes-7": lambda **ranks: validate(env_grpo(), prompts(7), **ranks),
     "grpo-7": lambda **ranks: validate(grpo(graders=[low_ids, logs_by_level]), prompts(7), **ranks),
     "grpo-1": lambda **ranks: validate(grpo(graders=[low_ids, logs_by_level]), prompts(1), **ranks),
 }

@@ -194,7 +194,7 @@ def test_a_prompt_must_leave_room_for_its_completion():
         ({"temperature": 0}, "temperature must be above 0"),
         ({"dropout": True}, "dropout cannot apply"),
         ({"reference": "other"}, "reference cannot apply"),
-        ({"graders": []}, "at least one grader"),
+        ({"graders": []}, "Nothing would give a reward"),
         ({"grader_weights": [1, 2]}, "one finite number for each"),
         ({"stop_strings": "END"}, "list of strings"),
         ({"stop_ids": [9999]}, "stop_ids must be"),

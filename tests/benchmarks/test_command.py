@@ -20,5 +20,6 @@ def test_every_contender_runs_every_task(model_folder, pytestconfig):
         *((task, name) for task in ("sft", "dpo", "reward", "grpo") for name in ("litpost", "trl", "plain")),
         *(("ppo", name) for name in ("litpost", "plain")),
         *(("sampling", name) for name in ("litpost", "litpost_lora", "plain")),
+        *(("episodes", name) for name in ("litpost", "plain")),
     ]
     assert all(row[4].endswith("x") == (row[1] != "litpost") for row in rows)

@@ -24,7 +24,12 @@ def fail_in_a_rollout(culprit, how, other_is_busy, sharded):
             time.sleep(3600 * other_is_busy)
         return low_ids(completion_ids)
 
-    fit(grpo(graders=[grade]), prompts(), strategy=ModelParallelStrategy() if sharded else "ddp", devices=2)
+    fit(
+        grpo(graders=[grade], max_failures=0),
+        prompts(),
+        strategy=ModelParallelStrategy() if sharded else "ddp",
+        devices=2,
+    )
 
 
 def ends_of(culprit, *arguments):

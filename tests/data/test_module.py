@@ -116,14 +116,15 @@ def test_a_batch_is_a_function_of_the_seed_and_the_step(monkeypatch):
             r"rows.jsonl, line 3: it is not valid JSON.*2 of 3 rows.*bad_rows: skip",
         ),
         (f"{LINES[0]}\n{{}}\n", "line 2: it needs 'messages'"),
-        (json.dumps(ROWS), "line 1: a row must be an object"),
+        (json.dumps([*ROWS[:1], 7]), "row 2: a row must be an object"),
         (LINES[0].replace("\u2028", "").encode("cp1252"), "line 1: it is not UTF-8"),
         (LINES[0].encode("utf-16"), "line 1: it is not UTF-8"),
         ("[" * 100_000, "line 1: it cannot be read as JSON"),
-        (json.dumps(ROWS, indent=1), "is indented JSON"),
+        (json.dumps(ROWS[0], indent=1), "is indented JSON"),
+        (json.dumps(ROWS, indent=1)[:-3], "starts as a JSON array, but is not one"),
         ("\n", "no rows in rows.jsonl"),
     ],
-    ids=["broken", "no-columns", "array", "cp1252", "utf-16", "nested", "indented", "empty"],
+    ids=["broken", "no-columns", "array", "cp1252", "utf-16", "nested", "indented", "cut-array", "empty"],
 )
 def test_a_bad_file_stops_the_run_before_training(content, message):
     with pytest.raises(UsageError, match=message):

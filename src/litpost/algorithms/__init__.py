@@ -2,6 +2,7 @@
 
 from litpost.algorithms.base import PostTrainingModule
 from litpost.algorithms.dpo import DPO
+from litpost.algorithms.env_grpo import EnvGRPO
 from litpost.algorithms.grpo import GRPO, GSPO
 from litpost.algorithms.kto import KTO
 from litpost.algorithms.online import OnlineModule
@@ -9,4 +10,15 @@ from litpost.algorithms.ppo import PPO
 from litpost.algorithms.reward_modeling import RewardModeling
 from litpost.algorithms.sft import SFT
 
-__all__ = ["DPO", "GRPO", "GSPO", "KTO", "PPO", "SFT", "OnlineModule", "PostTrainingModule", "RewardModeling"]
+__all__ = [
+    "DPO",
+    "GRPO",
+    "GSPO",
+    "KTO",
+    "PPO",
+    "SFT",
+    "EnvGRPO",
+    "OnlineModule",
+    "PostTrainingModule",
+    "RewardModeling",
+]

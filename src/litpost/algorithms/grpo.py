@@ -34,7 +34,7 @@ class GRPO(PolicyGradientModule):
     def __init__(
         self,
         actor: ModelSource,
-        graders: list[Grader | GraderFunction],
+        graders: list[Grader | GraderFunction] | None = None,
         group_size: int = 8,
         advantages: Advantages | None = None,
         kl_in_reward: bool = False,
@@ -55,7 +55,7 @@ class GRPO(PolicyGradientModule):
 
     def plan(self, batch: Batch[Prompt]) -> list[Update[Experience]]:
         experiences = self.experiences([each for group in self._groups(batch) for each in group])
-        self._compare(experiences)
+        self.compare(experiences)
         passes = self.plan_passes(
             experiences,
             batch.index,
@@ -65,7 +65,7 @@ class GRPO(PolicyGradientModule):
         if self.kl_in_reward:
             for each in experiences:
                 each.reward -= float(self.kl_penalties(each).sum())
-            self._compare(experiences)
+            self.compare(experiences)
         return [update for updates in passes for update in updates]
 
     def loss(self, pack: Pack[Experience]) -> list[Term]:
@@ -99,7 +99,8 @@ class GRPO(PolicyGradientModule):
         groups = [trajectories[start : start + size] for start in range(0, len(trajectories), size)]
         return groups, is_flat.nonzero()[:, 0].tolist()
 
-    def _compare(self, experiences: list[Experience]) -> None:
+    def compare(self, experiences: list[Experience]) -> None:
+        """Gives each its advantages."""
         advantages = self.advantages(self._by_group([each.reward for each in experiences]))
         for each, advantage in zip(experiences, advantages.flatten().tolist(), strict=True):
             each.per_token["advantages"] = np.full(each.length, advantage, dtype=np.float32)
@@ -128,7 +129,7 @@ class GSPO(GRPO):
     def __init__(
         self,
         actor: ModelSource,
-        graders: list[Grader | GraderFunction],
+        graders: list[Grader | GraderFunction] | None = None,
         policy_loss: SequenceSurrogate | None = None,
         **kwargs: Any,
     ) -> None:

@@ -12,24 +12,27 @@ from litpost.algorithms.base import PostTrainingModule
 from litpost.algorithms.trainer_settings import data_of, total_steps
 from litpost.data import Batch, ChatFormat, Prompt, Row
 from litpost.data.examples import CANNOT_TRUNCATE_PROMPTS
-from litpost.errors import require
-from litpost.graders import Grader, Panel, TrainerState
+from litpost.environments.factory import EnvironmentSource
+from litpost.errors import require, require_count
+from litpost.graders import Grader, TrainerState
 from litpost.graders.interface import GraderFunction
+from litpost.graders.panel import DEFAULT_TIMEOUT
 from litpost.models import vocabulary_size
 from litpost.models.loading import ModelSource
-from litpost.rollout import Player, Trajectory
+from litpost.rollout import ModelAgent, Occasion, Player, Trajectory
+from litpost.rollout.statistics import per_sample, spreads
 from litpost.sampling import SamplingRules
 from litpost.seeding import Purpose, Seed, derive_seed
 
 
 class OnlineModule(PostTrainingModule):
-    """Samples and grades. Validation grades one greedy reply to each prompt.
+    """Samples and grades. Validation grades one greedy reply, or episode, for each row.
 
     Args:
         actor: The model to train: a Hub name, a folder, or a loaded Transformers model.
         graders: Functions with the signature of TRL's reward functions, or `Grader` objects.
         grader_weights: The reward is the sum of the scores times these. Each defaults to 1.
-        max_new_tokens: The most tokens in a completion.
+        max_new_tokens: The most tokens in a completion, or in one turn.
         temperature: For sampling, and for the log-probabilities that are trained.
         top_k: Sample from this many likeliest tokens only.
         top_p: Sample from the likeliest tokens that together have this probability.
@@ -37,14 +40,21 @@ class OnlineModule(PostTrainingModule):
         stop_strings: Text that ends a completion. It stays part of the completion.
         sampler_cache_gb: The most memory for the sampler's cache. Rows that do not fit wait their turn.
             Defaults to 2 on a CPU, and to half of the free memory on CUDA.
+        environment: Takes turns with the model. It is copied, or called, for each episode.
+        max_turns: The most assistant turns in an episode. Defaults to 16.
+        max_episode_tokens: The most tokens in an episode's context. Defaults to what the model allows.
+        rerender_history: Follow a chat template that rewrites earlier turns, and do not only add to them.
+        timeout: The deadline of each call to a grader or an environment, in seconds.
+        max_failures: The run stops if more than this share of a batch's samples fail.
     """
 
     takes_ratios = True
+    uncompared_options = PostTrainingModule.uncompared_options | {"timeout", "max_failures"}
 
     def __init__(
         self,
         actor: ModelSource,
-        graders: list[Grader | GraderFunction],
+        graders: list[Grader | GraderFunction] | None = None,
         grader_weights: list[float] | None = None,
         max_new_tokens: int = 512,
         temperature: float = 1.0,
@@ -53,6 +63,12 @@ class OnlineModule(PostTrainingModule):
         stop_ids: list[int] | None = None,
         stop_strings: list[str] | None = None,
         sampler_cache_gb: float | None = None,
+        environment: EnvironmentSource | None = None,
+        max_turns: int | None = None,
+        max_episode_tokens: int | None = None,
+        rerender_history: bool = False,
+        timeout: float = DEFAULT_TIMEOUT,
+        max_failures: float = 0.5,
         **kwargs: Any,
     ) -> None:
         require(
@@ -60,6 +76,12 @@ class OnlineModule(PostTrainingModule):
         )
         require(not isinstance(stop_strings, str), "stop_strings must be a list of strings.")
         require(sampler_cache_gb is None or sampler_cache_gb > 0, "sampler_cache_gb must be above 0.")
+        require(
+            environment is not None or (max_episode_tokens is None and not rerender_history),
+            "max_episode_tokens and rerender_history cannot apply without an environment.",
+        )
+        if max_episode_tokens is not None:
+            require_count("max_episode_tokens", max_episode_tokens)
         rules = SamplingRules(
             max_new_tokens,
             temperature,
@@ -68,15 +90,17 @@ class OnlineModule(PostTrainingModule):
             tuple(map(int, stop_ids or ())),
             tuple(stop_strings or ()),
         )
-        panel = Panel(graders, grader_weights)
+        player = Player(graders, grader_weights, environment, max_turns, timeout, max_failures)
         super().__init__(actor, **kwargs)
         vocabulary = vocabulary_size(self.actor)
         require(
             all(0 <= id_ < vocabulary for id_ in rules.stop_ids),
             f"stop_ids must be from 0 to {vocabulary - 1}.",
         )
-        self.graders = panel
+        self.player = player
         self.rules = rules
+        self.max_episode_tokens = max_episode_tokens
+        self.rerender_history = rerender_history
         self.cache_bytes = None if sampler_cache_gb is None else math.ceil(sampler_cache_gb * 2**30)
 
     @property
@@ -89,37 +113,25 @@ class OnlineModule(PostTrainingModule):
         )
 
     def encode(self, row: Row, chat: ChatFormat) -> Prompt:
-        prompt = Prompt.from_row(row, chat)
-        self.graders.check(prompt.columns)
-        return prompt
+        return self.player.encode(row, chat)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         require(data_of(self.trainer).long_rows != "truncate", CANNOT_TRUNCATE_PROMPTS)
-        self.graders.place(self.trainer.strategy.root_device, self.runners.dtype)
+        self.player.graders.place(self.trainer.strategy.root_device, self.runners.dtype)
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
-        self.graders.place(torch.device("cpu"), torch.float32)
+        self.player.graders.place(torch.device("cpu"), torch.float32)
 
     def max_row_length(self) -> int | None:
-        """Leaves room in the context for the completion."""
-        if (context := super().max_row_length()) is None:
-            return None
-        require(
-            self.rules.max_new_tokens < context,
-            f"max_new_tokens={self.rules.max_new_tokens} leaves no room for a prompt: "
-            f"the model takes {context} tokens.",
-        )
-        return context - self.rules.max_new_tokens
+        return self.rules.room_for_prompt(super().max_row_length())
 
     def rollout(self, batch: Batch[Prompt], samples: int, round_: int = 0) -> list[Trajectory]:
         """`samples` graded trajectories for each prompt, in order and the same on every rank."""
         seed = derive_seed(Purpose.ROLLOUT, batch.index, round_)
         trajectories = self._play(batch, samples, self.rules.temperature, seed)
-        if rewards := [each.reward for each in trajectories if not math.isnan(each.reward)]:
-            self.record("reward_std", float(np.std(rewards)))
-        else:
+        if all(math.isnan(each.reward) for each in trajectories):
             rank_zero_warn("No grader scored any completion in a step, so its reward taught nothing.")
         self.record("log_prob", np.concatenate([each.sampler_log_probs for each in trajectories]))
         self.step_tokens += sum(trajectory.sampled_tokens for trajectory in trajectories)
@@ -129,23 +141,15 @@ class OnlineModule(PostTrainingModule):
         self._play(batch, 1, 0.0, derive_seed(Purpose.VALIDATION, batch.index))
 
     def _play(self, batch: Batch[Prompt], samples: int, temperature: float, seed: Seed) -> list[Trajectory]:
-        player = Player(
-            self.sampler, self.tokenizer, self.graders, self.ranks, self._trainer_state(), self._log_metric
-        )
         rules = self.generation_rules(self.rules.max_new_tokens, temperature)
-        trajectories = player.play(batch.examples, samples, rules, seed)
-        self._record_scores("reward", [each.reward for each in trajectories])
-        for name in self.graders.members:
-            self._record_scores(
-                f"reward/{name}", [each.scores[name] for each in trajectories], f"unscored/{name}"
-            )
-        self.record("completion_tokens", [each.sampled_tokens for each in trajectories])
-        self.record("truncated", [not each.finished for each in trajectories])
+        most_tokens = min(filter(None, (self.max_episode_tokens, super().max_row_length())), default=None)
+        agent = ModelAgent(self.sampler, self.chat, rules, most_tokens, self.rerender_history)
+        occasion = Occasion(seed, self.ranks, self._trainer_state(), self._log_metric)
+        trajectories = self.player.play(agent, batch.examples, samples, occasion)
+        values = per_sample(trajectories, bool(self.player.environments))
+        for name, each in (values | (spreads(values) if self.trainer.training else {})).items():
+            self.record(name, each)
         return trajectories
-
-    def _record_scores(self, name: str, scores: list[float], unscored_name: str = "unscored") -> None:
-        self.record(name, [score for score in scores if not math.isnan(score)])
-        self.record(unscored_name, [math.isnan(score) for score in scores])
 
     def _log_metric(self, name: str, value: float) -> None:
         self.record(f"graders/{name}", value)

@@ -36,7 +36,15 @@ class Experience:
     length: int
     reward: float
     is_trained: bool
+    turn_lengths: Sequence[int]
+    turn_scores: Sequence[float]
     per_token: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+
+    @property
+    def turn_rewards(self) -> list[float]:
+        """The environment's score for each turn. The last one also has the rest of the reward."""
+        earlier = list(self.turn_scores[:-1])
+        return [*earlier, self.reward - sum(earlier)]
 
 
 def joined(pack: Pack[Experience], name: str) -> Tensor:
@@ -61,7 +69,7 @@ class PolicyGradientModule(OnlineModule):
     def __init__(
         self,
         actor: ModelSource,
-        graders: list[Grader | GraderFunction],
+        graders: list[Grader | GraderFunction] | None = None,
         kl_beta: float = 0.0,
         reference: ModelSource | None = None,
         minibatch_size: int | None = None,
@@ -95,7 +103,7 @@ class PolicyGradientModule(OnlineModule):
 
     def experiences(self, trajectories: list[Trajectory]) -> list[Experience]:
         penalties = [
-            self.overlong(each.sampled_tokens, each.finished, self.rules.max_new_tokens)
+            self.overlong(max(each.turn_lengths, default=0), each.finished, self.rules.max_new_tokens)
             for each in trajectories
         ]
         if self.overlong.penalty:
@@ -106,7 +114,9 @@ class PolicyGradientModule(OnlineModule):
                 each.sequences,
                 each.sampled_tokens,
                 each.reward - penalties[index],
-                is_trained=each.finished or self.overlong.train_truncated,
+                not each.error and (each.finished or self.overlong.train_truncated),
+                each.turn_lengths,
+                each.turn_scores,
             )
             for index, each in enumerate(trajectories)
         ]

@@ -52,7 +52,7 @@ class PPO(PolicyGradientModule):
     def __init__(
         self,
         actor: ModelSource,
-        graders: list[Grader | GraderFunction],
+        graders: list[Grader | GraderFunction] | None = None,
         critic: ModelSource | None = None,
         shared_critic: bool = False,
         lr: float = 7.5e-7,
@@ -163,9 +163,8 @@ class PPO(PolicyGradientModule):
         rewards = -torch.from_numpy(
             np.concatenate([self.kl_penalties(each) for each in experiences])
         ).double()
-        rewards[np.cumsum(lengths) - 1] += torch.tensor(
-            [each.reward for each in experiences], dtype=rewards.dtype
-        )
+        turn_ends = np.cumsum([length for each in experiences for length in each.turn_lengths]) - 1
+        rewards[turn_ends] += rewards.new_tensor([paid for each in experiences for paid in each.turn_rewards])
         values = torch.from_numpy(np.concatenate([each.per_token["values"] for each in experiences])).double()
         advantages = generalised_advantages(rewards, values, lengths, self.gamma, self.gae_lambda)
         returns = values + generalised_advantages(rewards, values, lengths, self.gamma, self.critic_lambda)

@@ -19,7 +19,7 @@ from litpost.data import Batch, ChatData
 from litpost.distributed import Ranks
 from litpost.errors import UsageError, require
 
-_COMPUTE_TYPES = {
+COMPUTE_TYPES = {
     "32-true": torch.float32,
     "bf16-mixed": torch.bfloat16,
     "bf16-true": torch.bfloat16,
@@ -52,7 +52,7 @@ def check_accumulation(batches: int) -> None:
 
 def check_precision(precision: object) -> None:
     require(
-        precision in _COMPUTE_TYPES, f"precision must be one of {', '.join(_COMPUTE_TYPES)}; got {precision}."
+        precision in COMPUTE_TYPES, f"precision must be one of {', '.join(COMPUTE_TYPES)}; got {precision}."
     )
 
 
@@ -99,7 +99,7 @@ def check_trainer(trainer: Trainer) -> None:
 
 
 def compute_type(trainer: Trainer) -> torch.dtype:
-    return _COMPUTE_TYPES[trainer.precision]
+    return COMPUTE_TYPES[trainer.precision]
 
 
 def max_grad_norm(trainer: Trainer) -> float:

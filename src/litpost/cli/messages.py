@@ -10,8 +10,11 @@ from lightning.pytorch import Trainer
 from litpost.algorithms import PostTrainingModule
 from litpost.callbacks import ExportModel, RunCheckpoint
 from litpost.data import ChatData
+from litpost.environments import Environment
 from litpost.errors import UsageError
+from litpost.evaluation import Evaluator
 from litpost.graders import Grader
+from litpost.graders.judges.models import JudgeModel
 from litpost.objectives import Advantages, Averaging, Overlong, PolicyLoss, PreferenceLoss, Schedule
 
 _KEY = re.compile(r'Parser key "([^"]+)":\s*')
@@ -26,6 +29,7 @@ _ABSTRACT = re.compile(r"Expected an instantiatable class, but [\w.]*?(\w+) is a
 _OTHER_NAMES = {
     "actor": "backbone",
     "every_n_steps": "every_n_train_steps",
+    "environment_factory": "environment",
     "gradient_checkpointing": "activation_checkpointing",
     "label_smoothing": "preference_loss.label_smoothing",
     "learning_rate": "lr",
@@ -82,6 +86,9 @@ _ROOTS = (
     ExportModel,
     PostTrainingModule,
     Grader,
+    Environment,
+    Evaluator,
+    JudgeModel,
     Schedule,
     PolicyLoss,
     Advantages,

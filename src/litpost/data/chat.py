@@ -18,8 +18,8 @@ Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
 # Stands in for a reply, to show what the template writes around one.
-_STAND_IN = "LitpostStandInReply"
-_STAND_IN_TURN = {"role": "assistant", "content": _STAND_IN}
+STAND_IN = "LitpostStandInReply"
+_STAND_IN_TURN = {"role": "assistant", "content": STAND_IN}
 
 
 @dataclass
@@ -48,14 +48,14 @@ class ChatFormat:
         """The tokens after which the model writes its reply, or continues an assistant turn."""
         if isinstance(prompt, str):
             if not self.wraps_strings:
-                return as_ids(self._tokenize(prompt, raw=True)[0])
+                return as_ids(self.tokenize(prompt, raw=True)[0])
             prompt = self.prompt_turns(prompt)
         self._check_tools_are_written(prompt, tools)
         continues = prompt[-1]["role"] == "assistant"
-        text = self._render(
+        text = self.render(
             prompt, tools, add_generation_prompt=not continues, continue_final_message=continues
         )
-        return as_ids(self._tokenize(text)[0])
+        return as_ids(self.tokenize(text)[0])
 
     def prompt_turns(self, prompt: str | list[Message]) -> list[Message]:
         if not isinstance(prompt, str):
@@ -94,18 +94,24 @@ class ChatFormat:
     def transcript(self, messages: list[Message], tools: Tools = None) -> Ids:
         """A finished conversation, exactly as the template writes it."""
         self._check_tools_are_written(messages, tools)
-        return as_ids(self._tokenize(self._render(messages, tools))[0])
+        return as_ids(self.tokenize(self.render(messages, tools))[0])
+
+    def written(self, history: list[Message], reply: Message, tools: Tools) -> str:
+        """The text that the model would write for `reply`."""
+        self._check_tools_are_written([*history, reply], tools)
+        passage = self._turn(history, reply, tools)
+        return passage.text[passage.spans[0][0] :]
 
     @cached_property
     def end_of_turn_id(self) -> int | None:
         """The token with which the template closes an assistant turn."""
-        return self._terminator(self._sample.rpartition(_STAND_IN)[2])[0]
+        return self._terminator(self._sample.rpartition(STAND_IN)[2])[0]
 
     @cached_property
     def _sample(self) -> str:
         """What the template makes of one exchange."""
         try:
-            return self._render([{"role": "user", "content": "Hello"}, _STAND_IN_TURN], None)
+            return self.render([{"role": "user", "content": "Hello"}, _STAND_IN_TURN], None)
         except UsageError:  # There is no template, or it needs more; rows that use it will say what.
             return ""
 
@@ -113,20 +119,20 @@ class ChatFormat:
     def _turn_markers(self) -> tuple[str, ...]:
         """The control tokens that the template writes before the first user's text."""
         opening, added = self._sample.partition("Hello")[0], self.tokenizer.added_tokens_decoder
-        return tuple(added[id_].content for id_ in self._control_ids if added[id_].content in opening)
+        return tuple(added[id_].content for id_ in self.control_ids if added[id_].content in opening)
 
     def _check_tools_are_written(self, messages: list[Message], tools: Tools) -> None:
         """A template that knows nothing of tools drops them without a word."""
         has_calls = any(each.get("tool_calls") for each in messages)
         if has_calls and "tool_calls" not in str(self.tokenizer.chat_template):
             raise RowError("it has tool calls, which the chat template would leave out")
-        if tools and self._render(messages, tools) == self._render(messages, None):
+        if tools and self.render(messages, tools) == self.render(messages, None):
             raise RowError("it has 'tools', which the chat template would leave out")
 
     def _turn(self, history: list[Message], reply: Message, tools: Tools) -> _Passage:
         """The conversation up to the end of `reply`, and where in it the reply is."""
-        text = self._render([*history, reply], tools)
-        header, found, trailer = self._render([*history, _STAND_IN_TURN], tools).rpartition(_STAND_IN)
+        text = self.render([*history, reply], tools)
+        header, found, trailer = self.render([*history, _STAND_IN_TURN], tools).rpartition(STAND_IN)
         if not found:
             raise RowError("the chat template leaves out the assistant's text")
         reasoning, has_reasoning, _ = reply["content"].partition("</think>")
@@ -137,7 +143,7 @@ class ChatFormat:
         start = len(header)
         if not text.startswith(header):
             # Reasoning or a tool call changes how the turn opens: train from where sampling would start.
-            opening = self._render(history, tools, add_generation_prompt=True)
+            opening = self.render(history, tools, add_generation_prompt=True)
             start = len(opening if text.startswith(opening) else commonprefix([header, text]))
             if start < len(commonprefix([opening, header])):
                 raise RowError(
@@ -154,7 +160,7 @@ class ChatFormat:
 
     def _with_system_prompt(self, context: str, history: list[Message], tools: Tools) -> str:
         """Some of Mistral's templates write the system prompt only when asked for a reply."""
-        opening = self._render(history, tools, add_generation_prompt=True)
+        opening = self.render(history, tools, add_generation_prompt=True)
         _, found, after = opening.rpartition(history[-1]["content"].strip() or opening)
         _, matched, rest = context.rpartition(found + after)
         return opening + rest if found and matched else context
@@ -162,10 +168,8 @@ class ChatFormat:
     def _terminator(self, trailer: str) -> tuple[int | None, int]:
         """The first control token in what follows a reply, and the character at which it ends."""
         if trailer not in self._terminators:
-            ids, offsets = self._tokenize(trailer)
-            ends = (
-                (id_, end) for id_, (_, end) in zip(ids, offsets, strict=True) if id_ in self._control_ids
-            )
+            ids, offsets = self.tokenize(trailer)
+            ends = ((id_, end) for id_, (_, end) in zip(ids, offsets, strict=True) if id_ in self.control_ids)
             self._terminators[trailer] = next(ends, (None, len(trailer)))
         return self._terminators[trailer]
 
@@ -174,27 +178,27 @@ class ChatFormat:
         return {}
 
     @cached_property
-    def _control_ids(self) -> frozenset[int]:
+    def control_ids(self) -> frozenset[int]:
         # Some vocabularies add runs of whitespace as tokens; those are text.
         return frozenset(
             id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip()
         )
 
     def _label(self, passage: _Passage, raw: bool = False) -> TokenSequence:
-        ids, offsets = self._tokenize(passage.text, raw)
+        ids, offsets = self.tokenize(passage.text, raw)
         starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
         trained = np.zeros(len(ids), dtype=bool)
         for start, end in passage.spans:
             first = bisect_right(ends, start)
             # A role marker may swallow the whitespace that opens a reply; it is still not the reply.
-            is_marker = first < len(ids) and ids[first] in self._control_ids
+            is_marker = first < len(ids) and ids[first] in self.control_ids
             if is_marker and passage.text[start : ends[first]].isspace():
                 first += 1
             trained[first : bisect_left(starts, end)] = True
         trained[:1] = False
         return TokenSequence(as_ids(ids), trained)
 
-    def _tokenize(self, text: str, raw: bool = False) -> tuple[list[int], list[tuple[int, int]]]:
+    def tokenize(self, text: str, raw: bool = False) -> tuple[list[int], list[tuple[int, int]]]:
         """Ids and character ranges. Templates write their own BOS; raw text gets the tokenizer's."""
         try:
             text.encode()
@@ -216,7 +220,7 @@ class ChatFormat:
         encoded = self.tokenizer("a", return_special_tokens_mask=True)
         return encoded["input_ids"][: encoded["special_tokens_mask"].index(0)]
 
-    def _render(self, messages: list[Message], tools: Tools, **options: bool) -> str:
+    def render(self, messages: list[Message], tools: Tools, **options: bool) -> str:
         if self.tokenizer.chat_template is None:
             raise UsageError(
                 "The rows hold messages, but the tokenizer has no chat template. "

@@ -5,7 +5,7 @@ from typing import Protocol, Self
 
 from litpost.data.chat import ChatFormat
 from litpost.data.exchanges import Exchange
-from litpost.data.rows import Content, Row, content_in, has, messages_in, no_layout, tools_in
+from litpost.data.rows import Content, Row, no_layout, prompt_in, tools_in
 from litpost.data.sequences import Ids, TokenSequence
 from litpost.errors import RowError, UsageError
 
@@ -65,22 +65,15 @@ class Prompt:
 
     @classmethod
     def from_row(cls, row: Row, chat: ChatFormat) -> Self:
-        content: Content
-        if has(row, "prompt"):
-            content = content_in(row, "prompt")
-        elif has(row, "messages"):
-            content = messages_in(row, "messages")
-            if content[-1]["role"] == "assistant":
-                raise RowError(
-                    "its messages end with the assistant's reply. Remove that reply, or call the column "
-                    "'prompt' to have the model continue it"
-                )
-        else:
-            raise no_layout(row, "'prompt' or 'messages'")
+        content = prompt_in(row)
         ids = chat.prompt(content, tools_in(row))
         if not len(ids) or (isinstance(content, str) and not content.strip()):
             raise RowError("its prompt is empty")
         return cls(ids, content, {name: value for name, value in row.items() if name != "prompt"})
+
+    @property
+    def row(self) -> Row:
+        return ({"prompt": self.content} if self.content else {}) | dict(self.columns)
 
     @property
     def length(self) -> int:

@@ -5,7 +5,6 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Generic, Literal, Protocol, TypeVar, runtime_checkable
 
 from lightning.pytorch import LightningDataModule
@@ -92,7 +91,7 @@ class ChatData(LightningDataModule):
     """Rows of conversations, preferences, prompts or text, tokenised for whichever algorithm trains on them.
 
     Args:
-        train: A JSON Lines file, a list of rows or a `datasets.Dataset`.
+        train: A JSON Lines or JSON file, a list of rows or a `datasets.Dataset`.
         validation: The same, for validation.
         columns: Our name for a column to yours, as in `{prompt: question}`.
         batch_size: Rows in one step, across all ranks.
@@ -163,20 +162,24 @@ class ChatData(LightningDataModule):
         if not isinstance(module, RowEncoder):
             raise UsageError("ChatData needs a litpost module: trainer.fit(module, datamodule=data).")
         chat = self.chat_format(module.chat)
-        limit = min(filter(None, (self.max_length, module.max_row_length())), default=None)
+        self.digests = {}
+        self.examples = {
+            split: self.prepared(split, lambda row: module.encode(row, chat), module.max_row_length())
+            for split in self.sources
+            if split in (needed, "validation")
+        }
 
-        def encode(digest: RowDigest, row: Row) -> Example:
+    def prepared(self, split: str, encode: Callable[[Row], Example], room: int | None) -> list[Example]:
+        """`room` is the longest row that the model takes."""
+        digest, limit = RowDigest(), min(filter(None, (self.max_length, room)), default=None)
+
+        def noted(row: Row) -> Example:
             digest.add(row)
-            return module.encode(renamed(row, self.columns), chat)
+            return encode(renamed(row, self.columns))
 
-        self.examples, self.digests = {}, {}
-        for split, source in self.sources.items():
-            if split in (needed, "validation"):
-                digest = RowDigest()
-                self.examples[split] = prepare(
-                    source, partial(encode, digest), limit, self.bad_rows, self.long_rows
-                )
-                self.digests[split] = str(digest)
+        examples = prepare(self.sources[split], noted, limit, self.bad_rows, self.long_rows)
+        self.digests[split] = str(digest)
+        return examples
 
     def train_dataloader(self) -> Batches:
         trainer = self.trainer

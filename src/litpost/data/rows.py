@@ -46,6 +46,26 @@ def content_in(row: Row, name: str) -> Content:
     return row[name] if isinstance(row[name], str) else messages_in(row, name)
 
 
+def prompt_in(row: Row) -> Content:
+    """What the model is to reply to."""
+    if has(row, "prompt"):
+        return content_in(row, "prompt")
+    if not has(row, "messages"):
+        raise no_layout(row, "'prompt' or 'messages'")
+    messages = messages_in(row, "messages")
+    if messages[-1]["role"] == "assistant":
+        raise RowError(
+            "its messages end with the assistant's reply. Remove that reply, or call the column "
+            "'prompt' to have the model continue it"
+        )
+    return messages
+
+
+def without_reasoning(text: str) -> str:
+    """What follows a thinking block, which the template may have opened. An unclosed one leaves nothing."""
+    return text.rpartition("</think>")[2].partition("<think>")[0].strip()
+
+
 def as_turns(content: Content, role: str) -> list[Message]:
     return [{"role": role, "content": content}] if isinstance(content, str) else content
 

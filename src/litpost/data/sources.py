@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import date
 from numbers import Number
@@ -13,7 +14,7 @@ import numpy as np
 import xxhash
 
 from litpost.data.rows import Row
-from litpost.errors import RowError, require
+from litpost.errors import RowError, UsageError, require
 
 Rows = str | PathLike | Iterable[Mapping[str, Any]]
 
@@ -57,15 +58,28 @@ class Source:
             return
         with self._path.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
             for number, line in enumerate(lines, 1):
-                is_spread = number == 1 and line.strip() in ("[", "{", "[{")
                 require(
-                    not is_spread, f"{self.name} is indented JSON. Save it as JSON Lines, a row on each line."
+                    number > 1 or line.strip() != "{",
+                    f"{self.name} is indented JSON. Save it as JSON Lines, or as one array of rows.",
                 )
-                if line.strip():
+                if number == 1 and re.match(r"\s*\[\s*(\{|$)", line):
+                    yield from self._array(line + lines.read())
+                elif line.strip():
                     yield number, line
 
+    def _array(self, text: str) -> Iterator[tuple[int, Any]]:
+        self.record_name = "row"
+        try:
+            text.encode()
+            rows = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(
+                f"{self.name} starts as a JSON array, but is not one in UTF-8: {error}"
+            ) from None
+        yield from enumerate(rows, 1)
+
     def parse(self, record: Any) -> Row:
-        if self._path is not None:
+        if self.record_name == "line":
             record = _parse_line(record)
         if not isinstance(record, Mapping):
             raise RowError(f"a row must be an object with named columns, not {type(record).__name__}")

@@ -8,11 +8,11 @@ from typing import Any
 from litpost.data import Row
 from litpost.data.chat import Message
 from litpost.errors import RowError, require
-from litpost.graders.interface import Grader, Scores, reply_text
+from litpost.graders.interface import Grade, Grader, Scores, reply_text
 from litpost.graders.numbers import final_number, stated_number
 
 
-class _ColumnCheck(Grader):
+class ColumnCheck(Grader):
     """1 if the reply matches the row's answer, else 0. A null answer leaves the sample unscored."""
 
     def __init__(self, column: str) -> None:
@@ -20,16 +20,16 @@ class _ColumnCheck(Grader):
 
     def __call__(self, completions: Sequence[str | list[Message]], **columns: Any) -> Scores:
         return [
-            None if answer is None else float(self.matches(reply_text(completion), answer))
+            None if answer is None else self.grade(reply_text(completion), answer)
             for completion, answer in zip(completions, columns[self.column], strict=True)
         ]
 
+    def grade(self, reply: str, answer: Any) -> Grade:
+        is_right = self.matches(reply, answer)
+        return Grade(is_right, f"The reply {'matches' if is_right else 'does not match'} {answer!r:.100}.")
+
     def check(self, row: Row) -> None:
-        if self.column not in row:
-            others = ", ".join(map(repr, row)) or "none"
-            raise RowError(
-                f"{type(self).__name__} needs the column {self.column!r}; its other columns are {others}"
-            )
+        self.require_column(row, self.column)
         if row[self.column] is not None:
             self.matches("", row[self.column])
 
@@ -38,7 +38,7 @@ class _ColumnCheck(Grader):
         """Raises `RowError` if no reply could be compared with `answer`."""
 
 
-class ExactMatch(_ColumnCheck):
+class ExactMatch(ColumnCheck):
     """1 if the whole reply is the row's answer, or one of a list of answers. Outer whitespace is ignored.
 
     Args:
@@ -71,7 +71,7 @@ class ExactMatch(_ColumnCheck):
         return text.strip().casefold() if self.ignore_case else text.strip()
 
 
-class NumericAnswer(_ColumnCheck):
+class NumericAnswer(ColumnCheck):
     """1 if the reply's final number is the row's.
 
     The final number is the one marked by the last `####`, `\\boxed{}` or `<answer>`, or else the last one.

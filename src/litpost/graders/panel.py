@@ -1,51 +1,44 @@
 """Runs several graders on a batch and combines their scores."""
 
-import asyncio
-import copy
-import inspect
 import math
-import os
-import threading
-import traceback
-from collections.abc import Awaitable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager
-from functools import cache, partial
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from transformers import PreTrainedModel
 
 from litpost.data import Row
-from litpost.errors import RowError, require
-from litpost.graders.interface import Grader, GraderError, GraderFunction
+from litpost.data.rows import Content
+from litpost.errors import require, require_choice
+from litpost.graders.calls import Attempt, Member
+from litpost.graders.interface import Grade, Grader, GraderFunction
 
-KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+DEFAULT_TIMEOUT = 300.0
 
 
 class Panel:
-    """Graders and their weights. In every array of scores, NaN means unscored."""
+    """Graders and their weights."""
 
     def __init__(
-        self, graders: Sequence[Grader | GraderFunction], weights: Sequence[float] | None = None
+        self,
+        graders: Sequence[Grader | GraderFunction],
+        weights: Sequence[float] | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
+        require(isinstance(graders, Sequence), "graders must be a list of at least one grader.")
+        require(0 < timeout < math.inf, f"timeout must be a number of seconds above 0; got {timeout}.")
+        given = [1.0] * len(graders) if weights is None else list(weights)
         require(
-            isinstance(graders, Sequence) and len(graders), "graders must be a list of at least one grader."
-        )
-        self.weights = np.ones(len(graders)) if weights is None else np.array(weights, dtype=np.float64)
-        require(
-            self.weights.shape == (len(graders),) and np.isfinite(self.weights).all(),
+            len(given) == len(graders) and all(map(math.isfinite, given)),
             f"grader_weights must hold one finite number for each grader; got {weights}.",
         )
-        require(self.weights.any(), "grader_weights are all 0, so there would be no reward.")
-        self.members: dict[str, _Member] = {}
+        self.members: dict[str, Member] = {}
         for grader in graders:
             name, number = _name_of(grader), 1
-            while (unique := name if number == 1 else f"{name}_{number}") in self.members:
+            while (unique := name if number == 1 else f"{name}_{number}") in {*self.members, "environment"}:
                 number += 1
-            self.members[unique] = _Member(unique, grader)
+            self.members[unique] = Member(unique, grader, timeout)
+        self.weights = {name: weight for name, weight in zip(self.members, given, strict=True) if weight}
 
     def check(self, row: Row) -> None:
         for member in self.members.values():
@@ -56,128 +49,74 @@ class Panel:
             if isinstance(member.grader, Grader):
                 member.grader.place(device, dtype)
 
-    def scores(self, keywords: Mapping[str, Any]) -> NDArray[np.float64]:
-        """[completions, graders]. Async graders run together, while the others take turns on this thread."""
-        members = list(self.members.values())
-        results: dict[_Member, Any] = {}
+    def grade(self, keywords: Mapping[str, Any]) -> list[dict[str, Grade]]:
+        """Each completion's grades. Async graders run together, while others take turns on this thread."""
+        attempts: dict[str, Attempt] = {}
         try:
-            for member in sorted(members, key=lambda member: not inspect.iscoroutinefunction(member.grader)):
-                results[member] = member.start(keywords)
-            return np.stack(
-                [member.finish(results[member], len(keywords["completions"])) for member in members], 1
-            )
+            for member in sorted(self.members.values(), key=lambda member: not member.is_async):
+                attempts[member.name] = member.start(keywords)
+            columns = {name: member.finish(attempts[name], keywords) for name, member in self.members.items()}
         finally:
-            for result in results.values():
-                if isinstance(result, Future):
-                    result.cancel()
+            for attempt in attempts.values():
+                attempt.cancel()
+        return [
+            {name: column[row] for name, column in columns.items()}
+            for row in range(len(keywords["completions"]))
+        ]
 
-    def rewards(self, scores: NDArray[np.float64]) -> NDArray[np.float64]:
-        """The weighted sum of the scores given. With none given, or none that has weight, it is NaN."""
-        scored = (~np.isnan(scores) & (self.weights != 0)).any(1)
-        return np.where(scored, np.nansum(scores * self.weights, axis=1), np.nan)
-
-
-class _Member:
-    """One grader: gives it the keywords that it takes, and checks what it returns."""
-
-    def __init__(self, name: str, grader: Grader | GraderFunction) -> None:
-        require(
-            callable(grader) and not isinstance(grader, PreTrainedModel),
-            f"A grader must be a function or a Grader; got {grader!r:.60}. Wrap a model in RewardModel.",
+    def total(self, grades: Mapping[str, Grade], mean: bool = False) -> Grade:
+        """The weighted sum of the scores given, or NaN if none has weight. It fails if any of those did."""
+        scored = {name: weight for name, weight in self.weights.items() if not math.isnan(grades[name])}
+        value = sum(weight * grades[name] for name, weight in scored.items())
+        total = Grade(
+            (value / sum(scored.values()) if mean else value) if scored else None,
+            "\n".join(f"{name} gave {grade:g}. {grade.reasoning}".strip() for name, grade in grades.items()),
+            next(filter(None, (grades[name].error for name in self.weights)), None),
+            grades,
         )
-        require(not inspect.isclass(grader), f"The grader {name} is a class. Pass an instance: {name}(...).")
-        self.name = name
-        self.grader = grader
-        parameters = inspect.signature(grader).parameters.values()
-        named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-        self.required = [each.name for each in named if each.default is each.empty]
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        self.taken = None if takes_all else {each.name for each in named}
+        total.extras = {name: extra for grade in grades.values() for name, extra in grade.extras.items()}
+        return total
+
+
+class Combined(Grader):
+    """The weighted mean or sum of other graders. One that does not apply drops out of the mean.
+
+    Args:
+        graders: Functions or `Grader` objects.
+        weights: Each defaults to 1.
+        reduction: How their scores become one.
+        timeout: The deadline of each call, in seconds.
+    """
+
+    keeps_own_deadline = True
+
+    def __init__(
+        self,
+        graders: list[Grader | GraderFunction],
+        weights: list[float] | None = None,
+        reduction: Literal["mean", "sum"] = "mean",
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        require_choice("reduction", reduction, ("mean", "sum"))
+        self.graders, self.weights, self.reduction = graders, weights, reduction
+        self._panel = Panel(graders, weights, timeout)
+        require(self._panel.weights, "Combined needs a grader whose weight is not 0.")
+        require(
+            reduction == "sum" or min(self._panel.weights.values()) > 0, "A mean takes no negative weights."
+        )
+
+    def __call__(self, completions: Sequence[Content], **columns: Any) -> list[Grade]:
+        rows = self._panel.grade({"completions": completions} | columns)
+        return [self._panel.total(grades, self.reduction == "mean") for grades in rows]
 
     def check(self, row: Row) -> None:
-        for name in self.required:
-            if name not in KEYWORDS and name not in row:
-                raise RowError(
-                    f"the grader {self.name} takes {name!r}, which is neither one of its columns "
-                    f"({', '.join(map(repr, row)) or 'none'}) nor one of {', '.join(KEYWORDS)}"
-                )
-        if isinstance(self.grader, Grader):
-            with self._blamed(passing=RowError):
-                self.grader.check(row)
+        self._panel.check(row)
 
-    def start(self, keywords: Mapping[str, Any]) -> Any:
-        taken = {
-            name: _copied(value, deeply=name in ("prompts", "completions", "completion_ids"))
-            for name, value in keywords.items()
-            if self.taken is None or name in self.taken
-        }
-        with self._blamed():
-            result = self.grader(**taken)
-        if inspect.isawaitable(result):
-            return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop(os.getpid()))
-        return result
-
-    def finish(self, result: Any, count: int) -> NDArray[np.float64]:
-        if isinstance(result, Future):
-            with self._blamed():
-                result = result.result()
-        if hasattr(result, "tolist"):  # An array or tensor, which from a reward model is [completions, 1].
-            result = (result[:, 0] if result.shape[1:] == (1,) else result).tolist()
-        if not isinstance(result, list | tuple):
-            raise GraderError(
-                f"The grader {self.name} must return a list of scores, not {type(result).__name__}."
-            )
-        if len(result) != count:
-            raise GraderError(
-                f"The grader {self.name} returned {len(result)} scores for {count} completions."
-            )
-        return np.array([self._number(score) for score in result], dtype=np.float64)
-
-    def _number(self, score: Any) -> float:
-        if score is None:
-            return math.nan
-        if not hasattr(score, "__float__") or math.isinf(score):
-            raise GraderError(
-                f"The grader {self.name} returned {score!r}; a score is a finite number or None."
-            )
-        return float(score)
-
-    @contextmanager
-    def _blamed(self, passing: type[Exception] | tuple[()] = ()) -> Iterator[None]:
-        try:
-            yield
-        except passing:
-            raise
-        except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            hint = " A row with a string prompt gives string completions, not messages."
-            raise GraderError(
-                f"The grader {self.name} raised {type(error).__name__}: {error} "
-                f"(in {place.name}, {place.filename}, line {place.lineno})."
-                + (hint if "string indices" in str(error) else "")
-            ) from error
-
-
-def _copied(value: Any, deeply: bool) -> Any:
-    """So that a grader which edits what it is given changes neither the data nor another's view."""
-    if not isinstance(value, list):
-        return value
-    return [copy.deepcopy(each) if deeply else each for each in value]
+    def place(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._panel.place(device, dtype)
 
 
 def _name_of(grader: Any) -> str:
     while isinstance(grader, partial):
         grader = grader.func
     return getattr(grader, "__name__", type(grader).__name__).strip("<>")
-
-
-async def _awaited(result: Awaitable[Any]) -> Any:
-    return await result
-
-
-@cache
-def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
-    """One loop for the life of a process, since clients bind to theirs. A notebook's own is already busy."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="litpost-graders", daemon=True).start()
-    return loop

@@ -11,7 +11,7 @@ from litpost.data.preferences import scored_sequence
 from litpost.data.rows import Content
 from litpost.distributed import Ranks
 from litpost.errors import require, require_count
-from litpost.graders.interface import Grader, Scores, reply_text
+from litpost.graders.interface import Grade, Grader, Scores, reply_text
 from litpost.hardware import default_micro_batch_tokens
 from litpost.models import Backbone, Runners, context_length, frozen_copy, load_tokenizer, vocabulary_size
 from litpost.models.loading import ModelSource, TokenizerSource, backbone_of
@@ -29,6 +29,8 @@ class RewardModel(Grader):
         raw_prompts: Likewise.
         micro_batch_tokens: The most tokens in one forward pass.
     """
+
+    keeps_own_deadline = True
 
     def __init__(
         self,
@@ -68,17 +70,18 @@ class RewardModel(Grader):
             found = scalars(self.model.get_submodule("score"), backbone.states(pack))
             require(found.isfinite().all(), "The reward model gave a score that is not finite.")
             scores |= zip(pack.items, found.tolist(), strict=True)
-        return [scores[row] for row in rows]
+        return [Grade(scores[row], f"The reward model read {row.length} tokens.") for row in rows]
 
     def _encode(self, prompt: Content, completion: Content, tools: Any) -> Rating:
         if (
             not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
         ):  # The model continued that turn.
             prompt, completion = prompt[:-1], prompt[-1]["content"] + reply_text(completion)
+        while not isinstance(completion, str) and completion[-1]["role"] != "assistant":
+            completion = completion[:-1]  # An environment's last word.
         pad_id = getattr(self.model.config.get_text_config(), "pad_token_id", None)
-        row = Rating(
-            [scored_sequence(Exchange.of(prompt, completion, self.chat, tools), self.chat, pad_id)], 0.0
-        )
+        exchange = Exchange.of(prompt, completion, self.chat, tools)
+        row = Rating([scored_sequence(exchange, self.chat, pad_id)], 0.0)
         limit = context_length(self.model) or row.length
         require(
             row.length <= limit,

@@ -1,7 +1,10 @@
 """From the rewards of a group of samples to their advantages."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +16,17 @@ def flat_groups(rewards: Tensor) -> Tensor:
     highest = rewards.nan_to_num(nan=-torch.inf).amax(-1)
     lowest = rewards.nan_to_num(nan=torch.inf).amin(-1)
     return highest <= lowest
+
+
+def rewards_to_come(turn_rewards: Sequence[Sequence[float]]) -> Tensor:
+    """[turns, episodes]: each episode's rewards from that turn on.
+
+    Past its end, an episode keeps the value of its last turn. So with one reward at the end, every turn is
+    compared as the whole episode is, however many turns each took.
+    """
+    longest = max(1, *map(len, turn_rewards))
+    rows = [np.cumsum(np.array(each or [math.nan], np.float64)[::-1])[::-1] for each in turn_rewards]
+    return torch.from_numpy(np.stack([np.pad(row, (0, longest - len(row)), "edge") for row in rows], 1))
 
 
 class Advantages(ABC):

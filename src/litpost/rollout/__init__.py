@@ -1,6 +1,7 @@
 """Plays episodes and returns graded trajectories."""
 
-from litpost.rollout.player import Player
+from litpost.rollout.agents import ModelAgent, ScriptedAgent
+from litpost.rollout.player import Occasion, Player, RolloutError
 from litpost.rollout.trajectory import Trajectory
 
-__all__ = ["Player", "Trajectory"]
+__all__ = ["ModelAgent", "Occasion", "Player", "RolloutError", "ScriptedAgent", "Trajectory"]

@@ -1,74 +1,181 @@
-"""Sample, grade, gather."""
+"""Play, grade, gather."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from transformers import PreTrainedTokenizerBase
+from lightning.pytorch.utilities import rank_zero_warn
 
-from litpost.data import Prompt, TokenSequence
+from litpost.data import ChatFormat, Prompt, Row
+from litpost.data.rows import has, prompt_in
+from litpost.data.sequences import as_ids
 from litpost.distributed import Ranks
-from litpost.graders import Panel, TrainerState
+from litpost.environments import Tools
+from litpost.environments.factory import EnvironmentFactory, EnvironmentSource
+from litpost.errors import UsageError, printable, require, require_between, require_count
+from litpost.graders import Grader, Panel, TrainerState
+from litpost.graders.interface import GraderFunction
+from litpost.rollout.agents import Agent
+from litpost.rollout.episode import Episode, call_together
 from litpost.rollout.trajectory import Trajectory
-from litpost.sampling import Request, Sampler, SamplingRules
-from litpost.sampling.stops import completion_text
 from litpost.seeding import Seed
+
+DEFAULT_MAX_TURNS = 16
+
+
+class RolloutError(UsageError):
+    """Too many samples failed."""
 
 
 @dataclass(frozen=True)
+class Occasion:
+    """What a rollout is part of."""
+
+    seed: Seed
+    ranks: Ranks = Ranks()  # noqa: RUF009
+    state: TrainerState = TrainerState()  # noqa: RUF009
+    log_metric: Callable[[str, float], None] = lambda name, value: None
+
+
 class Player:
-    sampler: Sampler
-    tokenizer: PreTrainedTokenizerBase
-    graders: Panel
-    ranks: Ranks
-    state: TrainerState
-    log_metric: Callable[[str, float], None]
+    """Plays rows with any agent. See `OnlineModule` for the arguments."""
+
+    def __init__(
+        self,
+        graders: Sequence[Grader | GraderFunction] | None,
+        grader_weights: Sequence[float] | None,
+        environment: EnvironmentSource | None,
+        max_turns: int | None,
+        timeout: float,
+        max_failures: float,
+    ) -> None:
+        require(
+            max_turns is None or environment is not None, "max_turns cannot apply without an environment."
+        )
+        require_between(0, 1, max_failures=max_failures)
+        self.graders = Panel(graders or [], grader_weights, timeout)
+        self.environments = None if environment is None else EnvironmentFactory(environment)
+        self.max_turns = 1 if environment is None else DEFAULT_MAX_TURNS if max_turns is None else max_turns
+        require_count("max_turns", self.max_turns)
+        has_reward = self.graders.weights or (environment is not None and type(environment) is not Tools)
+        require(
+            has_reward,
+            "Nothing would give a reward: set graders, with a weight that is not 0, or environment.",
+        )
+        self.timeout = timeout
+        self.max_failures = max_failures
+
+    def encode(self, row: Row, chat: ChatFormat | None) -> Prompt:
+        """An environment may write the opening itself. A scripted agent has no `chat`."""
+        require(
+            not (chat and self.environments) or chat.wraps_strings,
+            "An environment needs a tokenizer with a chat template, and raw_prompts: false.",
+        )
+        has_prompt = has(row, "prompt") or has(row, "messages")
+        if chat and (has_prompt or self.environments is None):
+            prompt = Prompt.from_row(row, chat)
+        else:
+            columns = {name: value for name, value in row.items() if name != "prompt"}
+            prompt = Prompt(as_ids([]), prompt_in(row) if has_prompt else "", columns)
+        if self.environments:
+            self.environments.check(row)
+        self.graders.check(dict(prompt.columns) | ({"environments": None} if self.environments else {}))
+        return prompt
 
     def play(
-        self, prompts: Sequence[Prompt], samples: int, rules: SamplingRules, seed: Seed
+        self, agent: Agent, prompts: Sequence[Prompt], samples: int, occasion: Occasion
     ) -> list[Trajectory]:
         """`samples` trajectories for each prompt, in order. Each rank plays a share and gets them all."""
-        places = self.ranks.share([(row, sample) for row in range(len(prompts)) for sample in range(samples)])
-        requests = [Request(prompts[row].ids, (*seed, row, sample)) for row, sample in places]
-        completions = self.sampler.sample(requests, rules)
-        trajectories = [
-            Trajectory(
-                row,
-                sample,
-                [TokenSequence.of_completion(prompts[row].ids, completion.ids)],
-                np.array(completion.log_probs, dtype=np.float32),
-                completion_text(completion.ids, rules, self.tokenizer),
-                completion.finished,
+        places = occasion.ranks.share(
+            [(row, sample) for row in range(len(prompts)) for sample in range(samples)]
+        )
+        episodes = [Episode(row, sample, prompts[row]) for row, sample in places]
+        try:
+            self._take_turns(agent, episodes, occasion.seed)
+            self._grade([each for each in episodes if not each.trajectory.error], prompts, occasion)
+        finally:
+            if self.environments:
+                call_together(episodes, Episode.close, self.timeout)
+                for worker in filter(None, (each.worker for each in episodes)):
+                    worker.retire()
+        shares = occasion.ranks.gather([each.trajectory for each in episodes])
+        trajectories = [trajectory for share in shares for trajectory in share]
+        self._account_for_failures(trajectories, prompts)
+        return trajectories
+
+    def _take_turns(self, agent: Agent, episodes: list[Episode], seed: Seed) -> None:
+        if factory := self.environments:
+            call_together(episodes, lambda episode: episode.open(factory, seed), self.timeout)
+        with agent.session(len(episodes)):
+            for turn in range(self.max_turns):
+                if not (live := [each for each in episodes if each.is_live]):
+                    break
+                agent.act(live, seed, turn, turn == self.max_turns - 1)
+                live = [each for each in live if each.is_live]
+                for episode in live:
+                    episode.trajectory.turn_scores.append(0.0)
+                if factory:
+                    call_together(live, Episode.step, self.timeout)
+        if factory:
+            for episode in episodes:
+                episode.trajectory.out_of_turns = episode.is_live
+            call_together(
+                [each for each in episodes if not each.trajectory.error], Episode.conclude, self.timeout
             )
-            for (row, sample), completion in zip(places, completions, strict=True)
-        ]
-        if trajectories:
-            self._grade(trajectories, prompts, [completion.ids for completion in completions])
-        return [trajectory for share in self.ranks.gather(trajectories) for trajectory in share]
 
-    def _grade(self, trajectories: list[Trajectory], batch: Sequence[Prompt], ids: list[list[int]]) -> None:
-        def log_extra(column: str, values: Sequence[Any]) -> None:
-            for trajectory, value in zip(trajectories, values, strict=True):
-                trajectory.extras[column] = value
-
-        prompts = [batch[trajectory.row] for trajectory in trajectories]
+    def _grade(self, episodes: list[Episode], batch: Sequence[Prompt], occasion: Occasion) -> None:
+        if not episodes:
+            return
         # Named from the whole batch, so that a grader sees the same keywords on every rank.
         names = dict.fromkeys(name for prompt in batch for name in prompt.columns)
-        keywords = {name: [prompt.columns.get(name) for prompt in prompts] for name in names} | {
-            "prompts": [prompt.content for prompt in prompts],
-            "completions": [
-                each.text
-                if isinstance(prompt.content, str)
-                else [{"role": "assistant", "content": each.text}]
-                for prompt, each in zip(prompts, trajectories, strict=True)
-            ],
-            "completion_ids": ids,
-            "trainer_state": self.state,
-            "log_metric": self.log_metric,
-            "log_extra": log_extra,
+        keywords: dict[str, Any] = {
+            name: [each.prompt.columns.get(name) for each in episodes] for name in names
         }
-        scores = self.graders.scores(keywords)
-        for trajectory, row, reward in zip(trajectories, scores, self.graders.rewards(scores), strict=True):
-            trajectory.scores = dict(zip(self.graders.members, row.tolist(), strict=True))
-            trajectory.reward = float(reward)
+        views = [_for_graders(each) for each in episodes]
+        keywords |= {name: [view[name] for view in views] for name in views[0]}
+        keywords |= {"trainer_state": occasion.state, "log_metric": occasion.log_metric}
+        for episode, grades in zip(episodes, self.graders.grade(keywords), strict=True):
+            record, total = episode.trajectory, self.graders.total(grades)
+            record.grades, record.extras, record.error, record.reward = (
+                grades,
+                total.extras,
+                total.error,
+                float(total),
+            )
+            # With no graders, an episode that never scored has earned 0, and is not unscored.
+            if not total.error and (episode.was_scored or not self.graders.weights):
+                record.reward = sum(record.turn_scores) + (0.0 if math.isnan(total) else float(total))
+
+    def _account_for_failures(self, trajectories: list[Trajectory], prompts: Sequence[Prompt]) -> None:
+        failed = [each for each in trajectories if each.error]
+        for each in failed:
+            each.reward = math.nan
+        errors = [(each, each.error) for each in failed]
+        errors += [
+            (each, grade.error) for each in trajectories for grade in each.grades.values() if grade.error
+        ]
+        if errors:
+            first, error = errors[0]
+            account = (
+                f"{str(error).removesuffix('.')}. That was sample {first.sample} of the row "
+                f"{prompts[first.row].row!r:.200}, whose last reply was {first.text!r:.200}."
+            )
+            if len(failed) > self.max_failures * len(trajectories):
+                raise RolloutError(
+                    f"{len(failed)} of {len(trajectories)} samples failed, "
+                    f"which is over max_failures={self.max_failures}. {account}"
+                )
+            count = len({each for each, _ in errors})
+            rank_zero_warn(printable(f"A call failed for {count} of {len(trajectories)} samples. {account}"))
+
+
+def _for_graders(episode: Episode) -> dict[str, Any]:
+    """As TRL gives them: text for a prompt that is text, and otherwise messages."""
+    record, environment = episode.trajectory, episode.environment
+    is_text = environment is None and isinstance(episode.prompt.content, str)
+    return {
+        "prompts": episode.prompt.content if is_text else episode.opening,
+        "completions": record.text if is_text else record.messages[len(episode.opening) :],
+        "completion_ids": [id_ for each in record.sequences for id_ in each.ids[each.trained].tolist()],
+    } | ({} if environment is None else {"environments": environment.subject})

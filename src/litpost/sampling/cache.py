@@ -4,6 +4,8 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from litpost.sampling.memory import Memory
+
 T = TypeVar("T")
 
 # Attention reads a multiple of this many tokens, so that kernels are built for few shapes.
@@ -32,6 +34,10 @@ class _Shelf:
         self.fit([*self.lengths, len(contents[0])])
         for tensor, source in zip(self.tensors, contents, strict=True):
             tensor[len(self.lengths) - 1, :, : len(source)] = source.transpose(0, 1)
+
+    def contents(self, slot: int) -> list[Tensor]:
+        """Views of a slot, as [tokens, heads, head size]."""
+        return [tensor[slot, :, : self.lengths[slot]].transpose(0, 1) for tensor in self.tensors]
 
     def release(self, slot: int) -> None:
         """The last slot in use takes its place."""
@@ -78,13 +84,17 @@ class Cache:
     def free_rows(self) -> int:
         return self.rows.slots - len(self.prompt_of_row)
 
-    def admit(self, key: bytes, keys_and_values: list[Tensor], rows: int) -> None:
-        """Start `rows` rows from the prompt that `key` stands for."""
-        if key not in self._prompt_keys:
+    def admit(self, memory: Memory, rows: int) -> None:
+        """Start `rows` rows from what has been read."""
+        if (key := memory.opening_ids.tobytes()) not in self._prompt_keys:
             self._prompt_keys.append(key)
-            self.prompts.add(keys_and_values)
+            self.prompts.add(memory.opening)
         self.prompt_of_row += [self._prompt_keys.index(key)] * rows
-        self.rows.lengths += [0] * rows
+        if len(memory.own[0]):
+            for _ in range(rows):
+                self.rows.add(memory.own)
+        else:
+            self.rows.lengths += [0] * rows
 
     def release(self, row: int) -> None:
         """Free a row, and its prompt if no other uses it. The last row takes its place."""

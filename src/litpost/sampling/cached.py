@@ -1,52 +1,51 @@
 """The sampler for models that take the packed route."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from litpost.data.planning import Cutter
-from litpost.data.tree import PrefixTree
-from litpost.models.attention import LayerOptions, for_scores, run_backbone
-from litpost.models.tree_attention import TreeAttention
+from litpost.data.sequences import as_ids
+from litpost.models.attention import run_backbone
 from litpost.sampling.cache import Cache, pop_swapping
 from litpost.sampling.decode_attention import DecodeAttention
 from litpost.sampling.drafts import Draft, LocalSampler, by_prompt, extend
 from litpost.sampling.interface import SamplingRules
+from litpost.sampling.memory import Memory
+from litpost.sampling.prefill import Prefilled, read_new, read_on
 from litpost.sampling.prepacking import prepacked
-
-
-@dataclass
-class _Prefilled:
-    """A prompt that has been read, and its samples that still wait for a slot."""
-
-    keys_and_values: list[Tensor]
-    last_hidden: Tensor
-    waiting: list[Draft]
 
 
 class CachedSampler(LocalSampler):
     """Reads each distinct prompt once, and gives a finished row's slot to a waiting one."""
 
-    def write(self, model: PreTrainedModel, drafts: list[Draft], rules: SamplingRules) -> None:
-        with prepacked(model, len(drafts)):
-            self._decode(model, drafts, rules)
+    @contextmanager
+    def prepared(self, rows: int) -> Iterator[PreTrainedModel]:
+        with super().prepared(rows) as model, prepacked(model, rows):
+            yield model
 
-    def _decode(self, model: PreTrainedModel, drafts: list[Draft], rules: SamplingRules) -> None:
+    def write(self, model: PreTrainedModel, drafts: list[Draft], rules: SamplingRules) -> None:
         assert self.model.head is not None
-        groups = by_prompt(drafts)
-        prompts = self._prefill(model, groups)
-        prompt: _Prefilled | None = next(prompts)
+        # In an episode, thirds go to the cache, to the last turn's memories, and to this turn's.
+        has_turns = any(draft.request.memory or draft.request.remember for draft in drafts)
+        room = self.cache_budget // (3 if has_turns else 1)
+        prompts, opening_lengths, longest_own = self._prefill(model, drafts)
+        prompt: Prefilled | None = next(prompts)
         assert prompt is not None
-        lengths = [len(group[0].prompt) for group in groups]
-        cache = Cache(prompt.keys_and_values, lengths, len(drafts), rules.max_new_tokens, self.cache_budget)
+        cache = Cache(
+            prompt.memory.opening, opening_lengths, len(drafts), longest_own + rules.max_new_tokens, room
+        )
+        keeper = _Keeper(room)
         active: list[Draft] = []
         while active or prompt:
             hidden = [self._next_hidden(model, cache, active)] if active else []
             while prompt and (rows := min(cache.free_rows, len(prompt.waiting))):
-                cache.admit(prompt.waiting[0].prompt.tobytes(), prompt.keys_and_values, rows)
+                cache.admit(prompt.memory, rows)
+                keeper.note(prompt.waiting[:rows], prompt.memory)
                 hidden.append(prompt.last_hidden.expand(rows, -1))
                 active += prompt.waiting[:rows]
                 del prompt.waiting[:rows]
@@ -55,6 +54,7 @@ class CachedSampler(LocalSampler):
             extend(active, self.model.head.logits(torch.cat(hidden)), rules, self.tokenizer)
             for row in reversed(range(len(active))):
                 if active[row].is_done:
+                    keeper.keep(active[row], cache, row)
                     cache.release(row)
                     pop_swapping(active, row)
 
@@ -64,27 +64,53 @@ class CachedSampler(LocalSampler):
         tokens = torch.tensor([draft.completion.ids[-1] for draft in active], device=self.model.device)
         return run_backbone(model, tokens, attention.positions, attention)
 
-    def _prefill(self, model: PreTrainedModel, groups: list[list[Draft]]) -> Iterator[_Prefilled]:
-        """Reads prompts as prefix trees, a pack at a time and only when they are next in line."""
-        device = self.model.device
-        for run in Cutter([[group[0].prompt] for group in groups], share_prefixes=True).under(
-            self.pack_tokens
-        ):
-            tree = PrefixTree([groups[index][0].prompt for index in run])
-            attention = _RecordingAttention(tree, device)
-            ids, positions = (torch.from_numpy(array).to(device) for array in (tree.ids, tree.positions))
-            hidden = run_backbone(model, ids, positions, attention)
-            for index, path in zip(run, tree.paths, strict=True):
-                nodes = torch.from_numpy(path).to(device)
-                recorded = [tensor.index_select(0, nodes) for tensor in attention.recorded]
-                yield _Prefilled(recorded, hidden[path[-1]], groups[index])
+    def _prefill(
+        self, model: PreTrainedModel, drafts: list[Draft]
+    ) -> tuple[Iterator[Prefilled], list[int], int]:
+        """The prompts, the length of each distinct opening, and the most tokens that follow one."""
+        new, continued = [], []
+        for group in by_prompt(drafts):
+            memories = (each.request.memory.before(each.prompt) for each in group if each.request.memory)
+            if memory := next(memories, None):
+                continued.append((memory, group))
+            else:
+                new.append(group)
+
+        def own_length(pair: tuple[Memory, list[Draft]]) -> int:
+            return len(pair[1][0].prompt) - len(pair[0].opening_ids)
+
+        continued.sort(key=own_length, reverse=True)  # So that the cache is laid out once.
+        openings = [*(group[0].prompt for group in new), *(memory.opening_ids for memory, _ in continued)]
+        prompts = chain(
+            read_on(model, continued, self.pack_tokens, self.model.device),
+            read_new(model, new, self.pack_tokens, self.model.device),
+        )
+        lengths = {ids.tobytes(): len(ids) for ids in openings}
+        return prompts, list(lengths.values()), max(map(own_length, continued), default=0)
 
 
-class _RecordingAttention(TreeAttention):
-    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        super().__init__(tree, device)
-        self.recorded: list[Tensor] = []
+class _Keeper:
+    """Gives finished rows their memory while there is room. The others read their history again."""
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
-        self.recorded += [for_scores(key), value]
-        return super().__call__(query, key, value, options)
+    def __init__(self, room: int) -> None:
+        self.room = room
+        self._openings: dict[bytes, list[Tensor]] = {}
+        self._key_of: dict[Draft, bytes] = {}
+
+    def note(self, drafts: list[Draft], memory: Memory) -> None:
+        key = memory.opening_ids.tobytes()
+        for draft in (each for each in drafts if each.request.remember):
+            if key in self._openings or self._fits(memory.opening):
+                self._openings.setdefault(key, memory.opening)
+                self._key_of[draft] = key
+
+    def keep(self, draft: Draft, cache: Cache, row: int) -> None:
+        if draft in self._key_of and self._fits(own := cache.rows.contents(row)):
+            ids = np.concatenate([draft.prompt, as_ids(draft.completion.ids[:-1])])
+            opening = self._openings[self._key_of[draft]]
+            draft.completion.memory = Memory(ids, opening, [each.clone() for each in own])
+
+    def _fits(self, tensors: list[Tensor]) -> bool:
+        if fits := (size := sum(each.nbytes for each in tensors)) <= self.room:
+            self.room -= size
+        return fits

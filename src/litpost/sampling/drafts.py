@@ -2,8 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from litpost.seeding import generator
 
 class Draft:
     def __init__(self, request: Request) -> None:
+        self.request = request
         self.prompt = request.prompt
         self.random = generator(request.seed)
         self.completion = Completion()
@@ -35,13 +37,27 @@ class LocalSampler(ABC):
     tokenizer: PreTrainedTokenizerBase
     pack_tokens: int
     cache_bytes: int | None = None
+    _prepared: PreTrainedModel | None = field(default=None, init=False)
 
-    @torch.inference_mode()
+    @contextmanager
+    def session(self, rows: int) -> Iterator[None]:
+        if self._prepared is not None or not rows:
+            yield
+            return
+        with torch.inference_mode(), self.prepared(rows) as self._prepared:
+            try:
+                yield
+            finally:
+                self._prepared = None
+
+    def prepared(self, rows: int) -> AbstractContextManager[PreTrainedModel]:
+        return self.model.decoding()
+
     def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[Completion]:
         drafts = [Draft(request) for request in requests]
-        if drafts:
-            with self.model.decoding() as model:
-                self.write(model, drafts, rules)
+        with self.session(len(drafts)):
+            if drafts and self._prepared is not None:
+                self.write(self._prepared, drafts, rules)
         return [draft.completion for draft in drafts]
 
     @property
@@ -74,4 +90,7 @@ def extend(
         completion.ids.append(token)
         completion.log_probs.append(log_prob)
         completion.finished = has_stopped(completion.ids, rules, tokenizer)
-        draft.is_done = completion.finished or len(completion.ids) == rules.max_new_tokens
+        draft.is_done = completion.finished or len(completion.ids) in (
+            rules.max_new_tokens,
+            draft.request.limit,
+        )

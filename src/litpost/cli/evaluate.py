@@ -1,0 +1,126 @@
+"""`litpost evaluate`."""
+
+import inspect
+import json
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentParser
+from lightning.pytorch import seed_everything
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from litpost.cli.config_files import check_config_files
+from litpost.cli.messages import explain
+from litpost.cli.training import plain_errors
+from litpost.data import ChatData
+from litpost.errors import UsageError, printable, require
+from litpost.evaluation import Evaluation, Evaluator
+from litpost.rollout import Trajectory
+
+# A training config's temperature is for exploring. Evaluation is greedy, as validation is, unless told.
+_SHARED_WITH_TRAINING = set(inspect.signature(Evaluator).parameters) - {"temperature", "samples", "data"}
+
+
+def run(arguments: list[str]) -> None:
+    sys.path.append(str(Path.cwd()))
+    parser = _parser()
+    with plain_errors():
+        given = {str(path): _as_ours(path) for path in check_config_files(arguments)}
+        options = parser.parse_args([_inline(each, given) for each in arguments[1:]])
+        models, output = options.pop("models"), options.pop("output")
+        require(len(set(models)) == len(models), "A model is named twice.")
+        require(output is None or not Path(output).exists(), f"{output} exists already.")
+        seed_everything(options.pop("seed_everything"), verbose=False)
+        try:
+            settings = parser.instantiate_classes(options)
+        except ValueError as error:
+            raise UsageError(explain(error)) from error
+        evaluator = Evaluator(**{name: settings[name] for name in inspect.signature(Evaluator).parameters})
+        results = {}
+        for model in models:
+            results[model] = evaluator(model, on_progress=lambda done, total: _say(model, done, total))  # noqa: B023
+            if output:
+                with Path(output).open("a", encoding="utf-8") as file:
+                    file.writelines(
+                        json.dumps(_record(model, each), default=str) + "\n"
+                        for each in results[model].trajectories
+                    )
+    console = Console()
+    Console(width=max(console.width, 40 + sum(len(name) + 3 for name in results))).print(_table(results))
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="litpost evaluate",
+        description="Score models and baseline policies side by side, with graders or an environment.",
+        exit_on_error=False,
+    )
+    parser.add_argument(
+        "models",
+        nargs="+",
+        type=str,
+        metavar="MODEL",
+        help="a Hub name, a folder, or a baseline such as random",
+    )
+    parser.add_argument("-c", "--config", action="config", help="these options, or a config of litpost fit")
+    parser.add_argument("--output", type=str | None, help="a new JSON Lines file for every episode")
+    parser.add_argument("--seed_everything", type=int, default=0)
+    parser.add_class_arguments(Evaluator, skip={"data"}, as_group=False)
+    parser.add_class_arguments(ChatData, "data")
+    return parser
+
+
+def _as_ours(path: Path) -> dict[str, Any]:
+    """From a config of `fit`, the options that apply here."""
+    config = yaml.safe_load(path.read_text(encoding="utf-8-sig"))
+    if not isinstance(model := config.get("model"), dict):
+        return config
+    options = {
+        name: value for name, value in (model.get("init_args") or {}).items() if name in _SHARED_WITH_TRAINING
+    }
+    options["precision"] = (config.get("trainer") or {}).get("precision")
+    return options | {name: config[name] for name in ("data", "seed_everything") if name in config}
+
+
+def _inline(argument: str, configs: dict[str, Any]) -> str:
+    flag, equals, name = argument.rpartition("=")
+    is_config = str(Path(name)) in configs and flag in ("", "--config")
+    return f"{flag}{equals}\n{yaml.safe_dump(configs[str(Path(name))])}" if is_config else argument
+
+
+def _say(model: str, done: int, total: int) -> None:
+    print(f"{printable(model)}: {done} of {total} rows", file=sys.stderr, flush=True)
+
+
+def _record(model: str, each: Trajectory) -> dict[str, Any]:
+    def number(value: float) -> float | None:
+        return None if math.isnan(value) else float(value)
+
+    grades = {
+        name: {"score": number(grade), "reasoning": grade.reasoning, "error": grade.error}
+        for name, grade in each.grades.items()
+    }
+    plain = {
+        name: getattr(each, name) for name in ("row", "sample", "messages", "metrics", "extras", "error")
+    }
+    return {"model": model, "reward": number(each.reward), "grades": grades} | plain
+
+
+def _table(results: dict[str, Evaluation]) -> Table:
+    table = Table("", box=box.MARKDOWN)
+    for name in results:
+        table.add_column(Text(printable(name)), justify="right")
+    for metric in dict.fromkeys(name for each in results.values() for name in each.metrics):
+        values = [each.metrics.get(metric, math.nan) for each in results.values()]
+        if any(values) or not metric.startswith(("unscored", "failed/")):
+            table.add_row(
+                Text(printable(metric)),
+                *("" if math.isnan(each) else f"{round(each, 3):g}" for each in values),
+            )
+    return table

@@ -1,0 +1,1 @@
+"""An agent that answers questions by exploring a SQLite database."""
