@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.limit import Limit
-from benchmarks.workload import PAIRED, Workload, as_pair, as_prompt, load_rows
+from benchmarks.workload import PAIRED, TURNS, Workload, as_pair, as_prompt, load_rows
 from litpost.hardware import default_precision
 
 # TRL has no PPO, and samples with `generate`, as the plain loop does.
@@ -29,6 +29,7 @@ TASKS = {
     "grpo": ("litpost", "trl", "plain"),
     "ppo": ("litpost", "plain"),
     "sampling": ("litpost", "litpost_lora", "plain"),
+    "episodes": ("litpost", "plain"),
 }
 CONTENDERS = sorted({name for names in TASKS.values() for name in names})
 
@@ -60,7 +61,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=2, help="processes for each contender, taken in turns")
     parser.add_argument("--steps", type=int, default=3, help="timed steps in each, after one to warm up")
     parser.add_argument("--rows", type=int, default=16, help="sequences in an SFT, DPO, reward or PPO step")
-    parser.add_argument("--prompts", type=int, default=4, help="in a GRPO or sampling step")
+    parser.add_argument("--prompts", type=int, default=4, help="in a GRPO, sampling or episodes step")
     parser.add_argument("--group-size", type=int, default=8)
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--trl-rows", type=int, default=4, help="in one of TRL's micro-batches")
@@ -108,7 +109,7 @@ def as_table(records: dict[str, dict[str, Record]], limit: Limit) -> Table:
                 f"{rates[name]:.0f}",
                 f"{min(record.rates):.0f}-{max(record.rates):.0f}",
                 f"{rates['litpost'] / rates[name]:.2f}x" if "litpost" in rates and name != "litpost" else "",
-                f"{record.share_of(limit):.0%}",
+                "" if task == "episodes" else f"{record.share_of(limit):.0%}",
                 f"{record.peak_bytes / 1e9:.1f}",
                 f"{statistics.median(record.startups):.0f}",
             )
@@ -127,6 +128,8 @@ def main() -> None:
     for task in options.tasks:
         group_size = 1 if task == "ppo" else options.group_size
         workload = Workload(task, options.model, device, bf16, group_size, options.max_new_tokens, 0)
+        if task == "episodes":
+            workload.max_new_tokens = max(options.max_new_tokens // TURNS, 1)
         if task == "sft":
             workload.fill(rows, options.steps + 1, options.rows)
         elif task in PAIRED:

@@ -16,6 +16,7 @@ from litpost.data.sources import Source, renamed
 LEARNING_RATE = 1e-6
 BETA = 0.1  # DPO's, and the weight of PPO's KL penalty.
 PAIRED = ("dpo", "reward")
+TURNS = 4
 
 Encoded = tuple[list[int], list[bool]]
 
@@ -98,6 +99,11 @@ def as_prompt(row: dict) -> dict:
         raise SystemExit("Sampling needs a 'prompt' or 'messages' column. Use --columns, or --tasks sft.")
     prompt = row["prompt"] if "prompt" in row else row["messages"][:-1]
     return {"prompt": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt}
+
+
+def observation(reply: str, rows: list[dict]) -> str:
+    """In an episode, each reply is answered with another row's prompt."""
+    return rows[zlib.crc32(reply.encode()) % len(rows)]["prompt"][-1]["content"]
 
 
 class Stopwatch:

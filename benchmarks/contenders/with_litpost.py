@@ -3,16 +3,18 @@
 import lightning as L
 import torch
 
-from benchmarks.workload import BETA, LEARNING_RATE, Stopwatch, Workload
+from benchmarks.workload import BETA, LEARNING_RATE, TURNS, Stopwatch, Workload, observation
 from litpost import DPO, GRPO, PPO, SFT, ChatData, RewardModeling
 from litpost.algorithms import PostTrainingModule
 from litpost.data import ChatFormat
 from litpost.data.sequences import as_ids
+from litpost.environments import Environment, Step
 from litpost.hardware import default_micro_batch_tokens, keep_freed_memory
 from litpost.models import LanguageModel, Runners, load_tokenizer
 from litpost.models.roles import load_trainable
 from litpost.models.working_copy import narrow_frozen_weights
-from litpost.sampling import Request, SamplingRules, declared_stop_ids, sampler_for
+from litpost.rollout import ModelAgent, Occasion, Player
+from litpost.sampling import Request, Sampler, SamplingRules, declared_stop_ids, sampler_for
 
 
 class Laps(L.Callback):
@@ -64,8 +66,7 @@ def grpo(workload: Workload, stopwatch: Stopwatch) -> None:
     fit(GRPO(workload.model, [stopwatch.reward], lr=LEARNING_RATE, **sizes), workload, stopwatch)
 
 
-def sampling(workload: Workload, stopwatch: Stopwatch, lora: bool = False) -> None:
-    """Each rollout pays for a refresh of the sampler's weights, as it does in training."""
+def sampler_of(workload: Workload, lora: bool = False) -> tuple[Sampler, Runners, ChatFormat, SamplingRules]:
     keep_freed_memory()
     actor = load_trainable(workload.model, "actor", lora, classifier=False).to(workload.device)
     chat = ChatFormat(load_tokenizer(None, workload.model))
@@ -74,7 +75,32 @@ def sampling(workload: Workload, stopwatch: Stopwatch, lora: bool = False) -> No
     runners = Runners(dtype)
     model = runners.of(actor, LanguageModel, actor.device)
     sampler = sampler_for(model, chat.tokenizer, default_micro_batch_tokens(actor.device))
-    rules = SamplingRules(workload.max_new_tokens, stop_ids=declared_stop_ids(actor, chat))
+    return (
+        sampler,
+        runners,
+        chat,
+        SamplingRules(workload.max_new_tokens, stop_ids=declared_stop_ids(actor, chat)),
+    )
+
+
+def episodes(workload: Workload, stopwatch: Stopwatch) -> None:
+    class Asks(Environment):
+        def step(self, message: dict) -> Step:
+            return Step(observation(message["content"], workload.rows))
+
+    sampler, runners, chat, rules = sampler_of(workload)
+    player = Player([stopwatch.reward], None, Asks, TURNS, timeout=60, max_failures=0)
+    stopwatch.start()
+    for step, batch in enumerate(workload.batches):
+        runners.weights_changed()
+        prompts = [player.encode(row, chat) for row in batch]
+        player.play(ModelAgent(sampler, chat, rules), prompts, workload.group_size, Occasion((step,)))
+        stopwatch.lap()
+
+
+def sampling(workload: Workload, stopwatch: Stopwatch, lora: bool = False) -> None:
+    """Each rollout pays for a refresh of the sampler's weights, as it does in training."""
+    sampler, runners, _, rules = sampler_of(workload, lora)
     stopwatch.start()
     for step, batch in enumerate(workload.encoded):
         runners.weights_changed()

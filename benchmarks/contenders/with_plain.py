@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModel, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from benchmarks.workload import BETA, LEARNING_RATE, PAIRED, Encoded, Stopwatch, Workload
+from benchmarks.workload import BETA, LEARNING_RATE, PAIRED, TURNS, Encoded, Stopwatch, Workload, observation
 
 # Ids, and the weight of each one's negative log-probability in the loss.
 Weighted = tuple[list[int], list[float]]
@@ -201,4 +201,24 @@ def sampling(workload: Workload, stopwatch: Stopwatch) -> None:
     stopwatch.start()
     for batch in workload.encoded:
         stopwatch.reward(sample(model, groups(batch, workload), workload))
+        stopwatch.lap()
+
+
+def episodes(workload: Workload, stopwatch: Stopwatch) -> None:
+    """One batched call of `generate` on the whole histories, for each turn."""
+    model, tokenizer = load_frozen(workload), AutoTokenizer.from_pretrained(workload.model)
+    stopwatch.start()
+    for batch in workload.batches:
+        histories = [list(row["prompt"]) for row in batch for _ in range(workload.group_size)]
+        sampled: list[list[int]] = [[] for _ in histories]
+        for _ in range(TURNS):
+            prompts = tokenizer.apply_chat_template(histories, add_generation_prompt=True, return_dict=False)
+            for history, so_far, ids in zip(
+                histories, sampled, sample(model, prompts, workload), strict=True
+            ):
+                reply = tokenizer.decode(ids, skip_special_tokens=True)
+                history += [{"role": "assistant", "content": reply}]
+                history += [{"role": "user", "content": observation(reply, workload.rows)}]
+                so_far += ids
+        stopwatch.reward(sampled)
         stopwatch.lap()
