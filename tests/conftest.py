@@ -1,10 +1,13 @@
 import os
+import sys
 from threading import Thread
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from litpost.cli import main
+from litpost.cluster import signals
 from tests.hub import Hub
 from tests.tiny import tiny_model, tiny_tokenizer
 
@@ -40,3 +43,14 @@ def hub(monkeypatch):
         Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def litpost(monkeypatch):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["litpost", *map(str, arguments)])
+        monkeypatch.setattr(sys, "path", [*sys.path])
+        main()
+
+    yield run
+    signals.stop_listening()

@@ -1,11 +1,7 @@
 import json
-import sys
 from pathlib import Path
 
 import pytest
-
-from litpost.cli import main
-from litpost.cluster import signals
 
 CONFIG = """
 trainer: {{max_steps: 2, default_root_dir: out, accelerator: cpu}}
@@ -31,17 +27,6 @@ def config(model_folder):
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     Path("grpo.yaml").write_text(CONFIG.format(actor=model_folder))
     return Path("grpo.yaml")
-
-
-@pytest.fixture
-def litpost(monkeypatch):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["litpost", *map(str, arguments)])
-        monkeypatch.setattr(sys, "path", [*sys.path])
-        main()
-
-    yield run
-    signals.stop_listening()
 
 
 @pytest.fixture
