@@ -11,11 +11,15 @@ import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from functools import cache
 from queue import SimpleQueue
 from typing import Any
 
+from litpost.errors import UsageError
+
 _REPEAT_SECONDS = 0.25
+_USERS = "users"
+_loops: dict[tuple[int, str], tuple[asyncio.AbstractEventLoop, threading.Thread]] = {}
+_changing_loops = threading.Lock()
 
 
 class Overdue(BaseException):
@@ -48,9 +52,7 @@ def deadline(seconds: float | None) -> Iterator[None]:
                 if by_signal:
                     signal.pthread_kill(thread, signal.SIGVTALRM)
                 else:
-                    ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                        ctypes.c_ulong(thread), ctypes.py_object(Overdue)
-                    )
+                    _interrupt(thread)
 
     if by_signal:
         # Not SIGALRM, which graders use. The kernel's timer reaches code that never lets the watcher run.
@@ -72,12 +74,16 @@ def deadline(seconds: float | None) -> Iterator[None]:
             signal.signal(signal.SIGVTALRM, previous if callable(previous) else signal.SIG_IGN)
 
 
+def _interrupt(thread: int) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Overdue))
+
+
 def late(seconds: float | None) -> TimeoutError:
     return TimeoutError(f"no answer within the deadline of {seconds:g} s")
 
 
-def in_background(call: Awaitable[Any], seconds: float | None) -> Future:
-    """Runs it on the process's one event loop, and cancels it at the deadline."""
+def in_background(call: Awaitable[Any], seconds: float | None, owner: str = _USERS) -> Future:
+    """Runs it on an event loop, and cancels it at the deadline."""
 
     async def bounded() -> Any:
         try:
@@ -88,7 +94,7 @@ def in_background(call: Awaitable[Any], seconds: float | None) -> Future:
                 raise late(seconds) from None
             raise
 
-    return asyncio.run_coroutine_threadsafe(bounded(), _event_loop(os.getpid()))
+    return asyncio.run_coroutine_threadsafe(bounded(), _event_loop(owner))
 
 
 class Pending:
@@ -102,6 +108,7 @@ class Pending:
     def result(self) -> Any:
         if not wait([self.future], self._due and max(self._due - time.monotonic(), 0)).done:
             self.future.cancel()
+            free_event_loop()
             raise late(self._seconds)
         return self.future.result()
 
@@ -147,6 +154,8 @@ def settled(result: Any) -> Any:
 
 def account_of(error: BaseException) -> str:
     """What was raised, and where."""
+    if isinstance(error, UsageError):
+        return f"an error: {error}"
     text = f"{type(error).__name__}: {error}"
     places = [each for each in traceback.extract_tb(error.__traceback__) if each.filename != __file__]
     if isinstance(error, TimeoutError) or not places:
@@ -154,9 +163,20 @@ def account_of(error: BaseException) -> str:
     return f"{text} (in {places[-1].name}, {places[-1].filename}, line {places[-1].lineno})"
 
 
-@cache
-def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
-    """One loop for the life of a process, since clients bind to theirs. A notebook's own is already busy."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="litpost-async", daemon=True).start()
-    return loop
+def free_event_loop() -> None:
+    """If async code has blocked the users' loop, interrupts it, and gives later calls another."""
+    with _changing_loops:
+        if running := _loops.get(key := (os.getpid(), _USERS)):
+            running[0].call_soon_threadsafe((answered := threading.Event()).set)
+            if not answered.wait(4 * _REPEAT_SECONDS):
+                _interrupt(_loops.pop(key)[1].ident or 0)
+
+
+def _event_loop(owner: str) -> asyncio.AbstractEventLoop:
+    """It lasts as long as the process, since clients bind to theirs. A notebook's own is already busy."""
+    with _changing_loops:
+        if (key := (os.getpid(), owner)) not in _loops:
+            loop = asyncio.new_event_loop()
+            _loops[key] = loop, threading.Thread(target=loop.run_forever, daemon=True)
+            _loops[key][1].start()
+        return _loops[key][0]

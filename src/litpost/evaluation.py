@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from litpost.algorithms.trainer_settings import COMPUTE_TYPES
-from litpost.data import ChatData, ChatFormat, Prompt
+from litpost.data import ChatData, ChatFormat, Prompt, Row
 from litpost.data.examples import CANNOT_TRUNCATE_PROMPTS
 from litpost.environments.factory import EnvironmentSource
 from litpost.errors import require, require_choice, require_count
@@ -72,7 +72,11 @@ class Evaluator:
         timeout: float = DEFAULT_TIMEOUT,
         precision: Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed"] | None = None,
     ) -> None:
+        require(isinstance(data, ChatData), "Give the data as ChatData(validation=...).")
         require_count("samples", samples)
+        require(
+            samples == 1 or temperature or environment, "Greedy samples are all alike: set a temperature too."
+        )
         require_count("limit", 1 if limit is None else limit)
         require(data.long_rows != "truncate", CANNOT_TRUNCATE_PROMPTS)
         require_choice("precision", precision := precision or default_precision(), COMPUTE_TYPES)
@@ -85,6 +89,7 @@ class Evaluator:
             stop_strings=tuple(stop_strings or ()),
         )
         self.max_episode_tokens, self.rerender_history = max_episode_tokens, rerender_history
+        self._rows: list[Row] = []
         self.device, self.dtype = default_device(), COMPUTE_TYPES[precision]
 
     @property
@@ -132,4 +137,10 @@ class Evaluator:
             agent = ModelAgent(frozen.sampler, chat, rules, most_tokens, self.rerender_history)
         split = "validation" if "validation" in self.data.sources else "train"
         prompts: Any = self.data.prepared(split, lambda row: self.player.encode(row, chat), room)
-        return agent, prompts[: self.limit]
+        prompts = prompts[: self.limit]
+        self._rows = self._rows or [each.row for each in prompts]
+        require(
+            self._rows == [each.row for each in prompts],
+            f"{model!s:.80} would skip other rows than the one before it. Take those rows out of the data.",
+        )
+        return agent, prompts

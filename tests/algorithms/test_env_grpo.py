@@ -45,7 +45,10 @@ def test_the_gradient_is_the_formulas_on_sampled_tokens_only(per_turn, rerender)
         for place, each in enumerate(group):
             log_probs = torch.cat([plain_log_probs(model, sequence) for sequence in each.sequences])
             for turn, part in enumerate(log_probs.split(each.turn_lengths)):
-                earlier = [sum(other.turn_scores[:-1][: turn * per_turn]) for other in group]
+                going = {
+                    other: sum(other.turn_scores[:turn]) for other in group if len(other.turn_scores) > turn
+                }
+                earlier = [per_turn * going.get(other, np.mean([*going.values()])) for other in group]
                 gains.append(
                     part * standardised(np.array([other.reward for other in group]) - earlier)[place]
                 )
@@ -53,10 +56,15 @@ def test_the_gradient_is_the_formulas_on_sampled_tokens_only(per_turn, rerender)
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.sampled_from([0.0, 0.3, 1.0])), min_size=2, max_size=6))
-def test_turns_that_earn_nothing_give_length_no_advantage(episodes):
-    per_turn = GroupRelative()(rewards_to_come([[0.0] * fillers + [reward] for fillers, reward in episodes]))
-    whole = GroupRelative()(torch.tensor([[reward for _, reward in episodes]], dtype=torch.float64))
-    torch.testing.assert_close(per_turn, whole.expand_as(per_turn))
+def test_with_one_reward_at_the_end_every_turn_has_the_episodes_advantage(episodes):
+    to_come = rewards_to_come([[0.0] * fillers + [reward] for fillers, reward in episodes], len(episodes))
+    assert all(turn.tolist() == [[reward for _, reward in episodes]] for turn in to_come)
+
+
+@given(st.lists(st.sampled_from([-1.0, -0.1, 0.0, 1.0]), min_size=1, max_size=4), st.integers(1, 4))
+def test_more_turns_that_earn_nothing_are_neither_a_gain_nor_a_loss(rewards, fillers):
+    to_come = rewards_to_come([rewards, rewards + [0.0] * fillers], 2)
+    assert GroupRelative()(to_come[:, 0]).abs().max() < 1e-9
 
 
 @pytest.mark.parametrize("filler", ["", " and a long tool output" * 3])

@@ -132,7 +132,7 @@ def test_a_step_with_no_score_does_not_report_the_previous_steps_reward():
     def only_at_first(completions, trainer_state, **_):
         return [None if trainer_state.global_step else 1.0] * len(completions)
 
-    with pytest.warns(UserWarning, match="No grader scored"):
+    with pytest.warns(UserWarning, match="Nothing scored"):
         first, second = fit(grpo(graders=[only_at_first]), prompts(), steps=2).series("train/reward")
     assert first == 1 and math.isnan(second)
 

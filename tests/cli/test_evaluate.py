@@ -6,8 +6,11 @@ import pytest
 
 from litpost.environments.sql.__main__ import main as write_sql_data
 from tests.cli.test_commands import scalars
+from tests.environments.test_tools import tokenizer_of
+from tests.tiny import tiny_model
 
 ROOT = Path(__file__).parents[2]
+TOOLS = "tests.environments.test_tools"
 
 
 def table(capsys):
@@ -91,3 +94,51 @@ graders:
         ["1"],
         ["1"],
     )
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        f"{TOOLS}.Counter",
+        "{class_path: TRLEnvironment, init_args: {factory: {counter: " + TOOLS + ".Counter}}}",
+    ],
+)
+def test_a_class_written_for_trl_can_be_named(named, litpost, capsys):
+    tiny_model().save_pretrained("model")
+    tokenizer_of("qwen2_5").save_pretrained("model")
+    Path("rows.jsonl").write_text('{"prompt": "Go.", "goal": 0, "environment": "counter"}')
+    litpost("evaluate", "model", "--data.train=rows.jsonl", "--max_new_tokens=2", f"--environment={named}")
+    assert table(capsys)["reward"] == ["10"]
+
+
+def test_a_fit_config_may_hold_our_options_and_no_typo(litpost, config, model_folder, capsys):
+    config.write_text(config.read_text().replace("accelerator: cpu", "precision: 32") + "limit: 2")
+    litpost("evaluate", "--config", config, model_folder)
+    assert table(capsys)["episodes"] == ["2"]
+    config.write_text(config.read_text().replace("max_new_tokens", "max_new_token"))
+    with pytest.raises(SystemExit, match="Did you mean 'max_new_tokens'"):
+        litpost("evaluate", "--config", config, model_folder)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        (
+            "--graders+={class_path: BinaryJudge, init_args: {criterion: Kind, model: {class_path: Endpoint, "
+            "init_args: {url: 'http://127.0.0.1', model: judge, key_variable: NOT_SET}}}}",
+            "key_variable must be the name of an environment variable that is set",
+        ),
+        (
+            "--environment={class_path: SQLEnvironment, init_args: {databases: missing}}",
+            "missing, does not exist",
+        ),
+        (
+            "--environment={class_path: Tools, init_args: {functions: [" + TOOLS + ".halve]}}",
+            "leave out",
+        ),
+        ("--output=missing/out.jsonl", "does not exist"),
+    ],
+)
+def test_a_mistake_is_named_before_any_work(option, message, litpost, config, model_folder):
+    with pytest.raises(SystemExit, match=message):
+        litpost("evaluate", "--config", config, model_folder, option)

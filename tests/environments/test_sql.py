@@ -85,6 +85,7 @@ def test_it_opens_with_only_the_tables_and_shows_twenty_rows():
         ),
         ("SELECT * FROM pragma_database_list", ""),
         ("SELECT load_extension('x')", "not authorized"),
+        ("SELECT random()", "not authorized"),
         ("SELECT 1; SELECT 2", "one statement"),
         ("SELECT '\0'", "null character"),
         ("SELECT '\ud800'", "surrogates"),
@@ -143,6 +144,7 @@ def test_shaping_pays_as_stated_and_success_is_reported_apart():
         ([[3.15]], ["3.14"], ["3.1", "inf"]),
         ([[0.0]], ["0", "1e-10"], ["0.001"]),
         ([["New  York, NY"]], ["new york, ny", '"New York, NY"'], ["New York"]),
+        ([["a, b"], ["c"]], ["c | a, b", "a, b\nc"], ["a, b, c"]),
         ([["007"]], ["007"], ["7"]),
         ([[None]], ["null"], ["0"]),
         ([["a"], ["b"], ["a"]], ["B, a, a", '["a", "a", "b"]', "a\nb\na"], ["a, b", "a, b, b"]),
@@ -175,6 +177,9 @@ def test_the_oracles_answer_is_right_in_any_order_and_wrong_with_a_row_more(rows
 def test_a_curated_record_and_its_answer_type_are_read():
     row = {"database_name": "shop", "question_text": "?", "gold_sql": "SELECT '200'", "answer_type": "float"}
     assert started(row).say("ANSWER: 201").score == 1
+    assert [
+        started(ROW | {"query": "SELECT 2014.0"}).say(f"ANSWER: {year}").score for year in (2014, 2013)
+    ] == [1, 0]
 
 
 @pytest.mark.parametrize(

@@ -159,7 +159,7 @@ def test_a_class_written_for_trl_works_unchanged(environment):
 def test_what_cannot_work_is_refused():
     with pytest.raises(UsageError, match="needs type hints and a docstring"):
         Tools([lambda text: text])
-    with pytest.raises(UsageError, match="'tools', which the chat template would leave out"):
+    with pytest.raises(UsageError, match="cannot be used with tools"):
         play(tiny_tokenizer(), Tools([halve]), ["Hi"])
     with pytest.raises(UsageError, match="Give the tokenizer a response_template"):
         play(tokenizer_of("lfm2_2_5"), Tools([halve]), ["Hi"])

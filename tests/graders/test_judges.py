@@ -67,7 +67,7 @@ def asked(build, *replies, keywords=KEYWORDS, **options):
         'Sure: <json>{"reasoning": "a", "score": 2}</json> Anything else?',
         '{"reasoning": "b", "score": 9}</think>{"reasoning": "a\nb", "score": "2"}',
         '{"score": 2, "reasoning": "cut sh',
-        'Like {"reasoning": "b", "score": 9}? No: {"reasoning": "a", "score": 2}',
+        '{"reasoning": "It says </think> and {\\"score\\": 9}", "score": 2}',
     ],
 )
 def test_a_sloppy_object_is_read(text):
@@ -75,7 +75,16 @@ def test_a_sloppy_object_is_read(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["2", "", '<think>{"reasoning": "a", "score": 2}', '{"reasoning": "a", "score": NaN}', "[" * 5000]
+    "text",
+    [
+        "2",
+        "",
+        '<think>{"reasoning": "a", "score": 2}',
+        '{"reasoning": "a", "score": NaN}',
+        "[" * 5000,
+        '{"reasoning": "a", "score": 1',
+        '{"reasoning": "a", "score": 2} It has {"reasoning": "x", "score": 9}',
+    ],
 )
 def test_what_is_no_answer_is_not_read_as_one(text):
     with pytest.raises(ValueError):
@@ -141,7 +150,9 @@ def test_a_templated_judge_fills_its_template_and_reads_its_own_type():
         'Be fair|Where is Paris?|{{ 7 * 7 }}|b|{"facts": <integer: how many>}'
     ]
     with pytest.raises(RowError, match="rubric"):
-        TemplatedJudge(Endpoint("http://127.0.0.1", "judge"), "{{ row.rubric }}").check({"other": 1})
+        TemplatedJudge(Endpoint("http://127.0.0.1", "judge"), "{{ row.rubric }} {{ reply }}").check(
+            {"other": 1}
+        )
 
 
 def test_retrieval_judges_give_the_share_that_passes():
@@ -164,6 +175,7 @@ def test_retrieval_judges_give_the_share_that_passes():
         ),
         (lambda model: RangeJudge(model, "Kind", 5, 1), "high must be above low"),
         (lambda model: TemplatedJudge(model, "{{ open"), "not valid Jinja"),
+        (lambda model: TemplatedJudge(model, "Rate {reply}"), "must show what is judged"),
         (lambda model: TemplatedJudge(model, "Hi", BaseModel), "must have a score"),
     ],
 )
@@ -223,10 +235,10 @@ def test_judges_work_on_a_local_model_with_its_own_odds(judge_folder):
     assert rating == pytest.approx((odds @ torch.arange(1.0, 6)).item(), abs=1e-4) and rating != 4
 
 
-@pytest.mark.filterwarnings("ignore:A call failed", "ignore:No grader scored")
+@pytest.mark.filterwarnings("ignore:A call failed", "ignore:Nothing scored")
 def test_a_prompt_too_long_for_a_local_judge_fails_only_its_sample(judge_folder):
     judge = TemplatedJudge(
-        LocalModel(judge_folder, max_new_tokens=64), "{# output_schema #}Judge {{ 'Y' * row.size }}"
+        LocalModel(judge_folder, max_new_tokens=64), "{# output_schema #}Judge {{ 'Y' * row.size or reply }}"
     )
     history = fit(
         grpo(graders=[judge]),

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import pickle
 import re
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -169,6 +170,33 @@ def test_a_grader_that_is_down_is_not_waited_for_on_every_sample():
     calls = []
     panel = Panel([lambda completions: time.sleep(len(calls.append(1) or calls) * 3600)], timeout=0.1)
     assert all(each["lambda"].error for each in panel.grade({"completions": ["a"] * 50})) and len(calls) == 4
+
+
+def test_a_batch_that_fails_once_is_scored_whole_and_the_error_is_shown():
+    errors = [OSError("hiccup")]
+
+    def ranks(completions):
+        if errors:
+            raise errors.pop()
+        return list(range(len(completions)))
+
+    with pytest.warns(UserWarning, match="hiccup.*It worked when called again"):
+        assert rewards_of(Panel([ranks])) == [0, 1, 2]
+
+
+def test_one_slow_group_does_not_take_the_batch_with_it():
+    panel = Panel(
+        [lambda completions: [time.sleep(3600 * (each == "bad")) or 1 for each in completions]], timeout=0.1
+    )
+    assert np.isnan(scores_of(panel, {"completions": ["bad"] * 3 + ["ok"] * 13})).sum() == 3
+
+
+def test_async_code_that_blocks_its_loop_does_not_break_later_calls():
+    async def blocks(completions):
+        threading.Event().wait(30)
+
+    assert Panel([blocks], timeout=0.1).grade({"completions": ["a"]})[0]["blocks"].error
+    assert rewards_of(Panel([later_length], timeout=5)) == [1, 2, 3]
 
 
 def test_combined_graders_renormalise_and_keep_each_parts_reasoning():

@@ -148,6 +148,23 @@ def test_a_failed_sample_stays_out_of_its_groups_baseline():
     assert not history.gradients[0].any() and history.series("train/failed/fails_on_one") == [0.25]
 
 
+@pytest.mark.filterwarnings("ignore:A call failed")
+@pytest.mark.parametrize("per_turn", [False, True])
+def test_with_a_failure_reward_failing_is_no_way_out(per_turn):
+    class Trap(Environment):
+        def __init__(self, price):
+            self.price = price
+
+        def step(self, message):
+            return Step(score=float(self.price) if len(message["content"]) < 3 else 1)
+
+    options = {"per_turn": per_turn, "max_failures": 1}
+    found = fit(env_grpo(environment=Trap("a crash"), failure_reward=-2, **options), prompts(), steps=1)
+    expected = fit(env_grpo(environment=Trap(-2), **options), prompts(), steps=1)
+    assert found.series("train/failed")[0] > 0 and found.gradients[0].any()
+    assert torch.equal(found.gradients[0], expected.gradients[0])
+
+
 def test_each_grader_has_its_statistics():
     history = fit(env_grpo(graders=[low_ids], grader_weights=[2]), prompts(), steps=1)
     [metrics], [rollout] = history.metrics, history.rollouts

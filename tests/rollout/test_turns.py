@@ -14,7 +14,7 @@ from litpost.rollout import ModelAgent, Occasion, Player
 from litpost.sampling import SamplingRules
 from tests.puppet import Puppet
 from tests.support import env_grpo, fit, plain_log_probs, prompts
-from tests.tiny import CHATML, FORGETFUL, TURN_END, TURN_START, tiny_model, tiny_tokenizer
+from tests.tiny import CHATML, EOS, FORGETFUL, TURN_END, TURN_START, tiny_model, tiny_tokenizer
 
 
 def rollout(architecture="llama", rows=None, **options):
@@ -124,6 +124,12 @@ def test_sampled_ids_survive_and_observations_carry_no_loss(template):
     between = "\n<|im_start|>user\nNext<|im_end|>\n<|im_start|>assistant\n"
     opening = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     assert tokenizer.decode(sequence.ids[~sequence.trained]) == f"{opening}{between}<|im_end|>{between}"
+
+
+def test_a_turn_that_ends_with_another_stop_id_is_closed_as_the_template_would():
+    tokenizer = tiny_tokenizer()
+    [sequence] = play(tokenizer, [[EOS]] * 2, "\ud83d", stop_ids=(EOS, TURN_END)).sequences
+    assert "assistant\n</s><|im_end|>\n<|im_start|>user\n?<|im_end|>" in tokenizer.decode(sequence.ids)
 
 
 def test_an_observation_cannot_forge_a_turn():

@@ -1,6 +1,5 @@
 """GRPO for agents, which take turns with an environment."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -33,9 +32,7 @@ class EnvGRPO(GRPO):
         if not self.per_turn:
             super().compare(experiences)
             return
-        to_come = rewards_to_come([each.turn_rewards for each in experiences])
-        advantages = self.advantages(to_come.view(-1, self.group_size)).view(len(to_come), -1).T
+        to_come = rewards_to_come([each.turn_rewards for each in experiences], self.group_size)
+        advantages = self.advantages(to_come.flatten(0, 1)).view(len(to_come), -1).T
         for each, per_turn in zip(experiences, advantages.float().numpy(), strict=True):
-            is_scored = not math.isnan(each.reward)
-            per_token = np.repeat(per_turn[: len(each.turn_lengths)], each.turn_lengths) if is_scored else 0
-            each.per_token["advantages"] = np.full(each.length, per_token, dtype=np.float32)
+            each.per_token["advantages"] = np.repeat(per_turn[: len(each.turn_lengths)], each.turn_lengths)

@@ -132,7 +132,7 @@ class OnlineModule(PostTrainingModule):
         seed = derive_seed(Purpose.ROLLOUT, batch.index, round_)
         trajectories = self._play(batch, samples, self.rules.temperature, seed)
         if all(math.isnan(each.reward) for each in trajectories):
-            rank_zero_warn("No grader scored any completion in a step, so its reward taught nothing.")
+            rank_zero_warn("Nothing scored any completion in a step, so its reward taught nothing.")
         self.record("log_prob", np.concatenate([each.sampler_log_probs for each in trajectories]))
         self.step_tokens += sum(trajectory.sampled_tokens for trajectory in trajectories)
         return trajectories

@@ -1,5 +1,6 @@
 """What GRPO and PPO share: rewards, minibatches and passes, and the old policy and the reference."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -64,6 +65,7 @@ class PolicyGradientModule(OnlineModule):
         policy_loss: Each token's loss. Defaults to `ClippedSurrogate`.
         averaging: How those become one loss. Defaults to what suits `policy_loss`.
         overlong: A penalty for completions that near or reach `max_new_tokens`.
+        failure_reward: Train a sample that failed with this reward, and do not leave it out.
     """
 
     def __init__(
@@ -77,6 +79,7 @@ class PolicyGradientModule(OnlineModule):
         policy_loss: PolicyLoss | None = None,
         averaging: Averaging | None = None,
         overlong: Overlong | None = None,
+        failure_reward: float | None = None,
         **kwargs: Any,
     ) -> None:
         require(kl_beta >= 0, f"kl_beta must not be negative; got {kl_beta}.")
@@ -84,6 +87,7 @@ class PolicyGradientModule(OnlineModule):
         require_instance(PolicyLoss, policy_loss=policy_loss)
         require_instance(Averaging, averaging=averaging)
         require_instance(Overlong, overlong=overlong)
+        require(math.isfinite(failure_reward or 0), f"failure_reward must be finite; got {failure_reward}.")
         require_count("passes", passes)
         if minibatch_size is not None:
             require_count("minibatch_size", minibatch_size)
@@ -91,6 +95,7 @@ class PolicyGradientModule(OnlineModule):
         self.kl_beta = kl_beta
         self.minibatch_size = minibatch_size
         self.passes = passes
+        self.failure_reward = failure_reward
         self.policy_loss = policy_loss or ClippedSurrogate()
         self.averaging = averaging or self.policy_loss.default_averaging
         self.overlong = overlong or Overlong(penalty=0.0)
@@ -108,18 +113,26 @@ class PolicyGradientModule(OnlineModule):
         ]
         if self.overlong.penalty:
             self.record("overlong_penalty", penalties)
-        return [
-            Experience(
-                index,
-                each.sequences,
-                each.sampled_tokens,
-                each.reward - penalties[index],
-                not each.error and (each.finished or self.overlong.train_truncated),
-                each.turn_lengths,
-                each.turn_scores,
+        experiences = []
+        for index, each in enumerate(trajectories):
+            # One that failed before the model had said anything is not the model's doing.
+            is_blamed = each.error and each.turn_lengths and self.failure_reward is not None
+            reward = (self.failure_reward or 0.0 if is_blamed else each.reward) - penalties[index]
+            is_trained = bool(is_blamed or not each.error) and (
+                each.finished or self.overlong.train_truncated
             )
-            for index, each in enumerate(trajectories)
-        ]
+            experiences.append(
+                Experience(
+                    index,
+                    each.sequences,
+                    each.sampled_tokens,
+                    reward,
+                    is_trained,
+                    each.turn_lengths,
+                    each.turn_scores,
+                )
+            )
+        return experiences
 
     def plan_passes(
         self, experiences: list[Experience], step: int, needed: Callable[[Experience], bool] | None = None

@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from litpost.cli.config_files import check_config_files
-from litpost.cli.messages import explain
+from litpost.cli.messages import explain, refuse_unknown
 from litpost.cli.training import plain_errors
 from litpost.data import ChatData
 from litpost.errors import UsageError, printable, require
@@ -25,6 +25,7 @@ from litpost.rollout import Trajectory
 
 # A training config's temperature is for exploring. Evaluation is greedy, as validation is, unless told.
 _SHARED_WITH_TRAINING = set(inspect.signature(Evaluator).parameters) - {"temperature", "samples", "data"}
+_PRECISIONS = {"": None, "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 
 
 def run(arguments: list[str]) -> None:
@@ -36,6 +37,7 @@ def run(arguments: list[str]) -> None:
         models, output = options.pop("models"), options.pop("output")
         require(len(set(models)) == len(models), "A model is named twice.")
         require(output is None or not Path(output).exists(), f"{output} exists already.")
+        require(output is None or Path(output).parent.is_dir(), f"The folder of {output} does not exist.")
         seed_everything(options.pop("seed_everything"), verbose=False)
         try:
             settings = parser.instantiate_classes(options)
@@ -79,13 +81,17 @@ def _parser() -> ArgumentParser:
 def _as_ours(path: Path) -> dict[str, Any]:
     """From a config of `fit`, the options that apply here."""
     config = yaml.safe_load(path.read_text(encoding="utf-8-sig"))
-    if not isinstance(model := config.get("model"), dict):
+    if not isinstance(model := config.pop("model", None), dict):
         return config
-    options = {
-        name: value for name, value in (model.get("init_args") or {}).items() if name in _SHARED_WITH_TRAINING
-    }
-    options["precision"] = (config.get("trainer") or {}).get("precision")
-    return options | {name: config[name] for name in ("data", "seed_everything") if name in config}
+    given = model.get("init_args") or {}
+    if (
+        not model.get("class_path", "").removeprefix("litpost.").count(".")
+    ):  # One of ours, whose options are known.
+        refuse_unknown(given)
+    precision = str((config.pop("trainer", None) or {}).get("precision") or "")
+    options = {name: value for name, value in given.items() if name in _SHARED_WITH_TRAINING}
+    config.pop("ckpt_path", None)
+    return options | {"precision": _PRECISIONS.get(precision, precision)} | config
 
 
 def _inline(argument: str, configs: dict[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
 from lightning.pytorch import Trainer
@@ -11,7 +11,7 @@ from litpost.algorithms import PostTrainingModule
 from litpost.callbacks import ExportModel, RunCheckpoint
 from litpost.data import ChatData
 from litpost.environments import Environment
-from litpost.errors import UsageError
+from litpost.errors import UsageError, require
 from litpost.evaluation import Evaluator
 from litpost.graders import Grader
 from litpost.graders.judges.models import JudgeModel
@@ -58,6 +58,15 @@ def explain(error: BaseException) -> str:
         if not _SCAFFOLDING.match(line):
             return (f"In {'.'.join(keys)}: " if keys else "") + _reworded(line, message)
     return message
+
+
+def refuse_unknown(names: Iterable[str]) -> None:
+    """Any that no algorithm has as an option."""
+    options = {
+        option for each in _family(PostTrainingModule) for option in inspect.signature(each).parameters
+    }
+    for name in names:
+        require(name in options, f"There is no option {name!r}.{_suggestion(name, options)}")
 
 
 def _reworded(problem: str, message: str) -> str:

@@ -105,10 +105,10 @@ class ChatFormat:
     @cached_property
     def end_of_turn_id(self) -> int | None:
         """The token with which the template closes an assistant turn."""
-        return self._terminator(self._sample.rpartition(STAND_IN)[2])[0]
+        return self._terminator(self.sample.rpartition(STAND_IN)[2])[0]
 
     @cached_property
-    def _sample(self) -> str:
+    def sample(self) -> str:
         """What the template makes of one exchange."""
         try:
             return self.render([{"role": "user", "content": "Hello"}, _STAND_IN_TURN], None)
@@ -118,7 +118,7 @@ class ChatFormat:
     @cached_property
     def _turn_markers(self) -> tuple[str, ...]:
         """The control tokens that the template writes before the first user's text."""
-        opening, added = self._sample.partition("Hello")[0], self.tokenizer.added_tokens_decoder
+        opening, added = self.sample.partition("Hello")[0], self.tokenizer.added_tokens_decoder
         return tuple(added[id_].content for id_ in self.control_ids if added[id_].content in opening)
 
     def _check_tools_are_written(self, messages: list[Message], tools: Tools) -> None:

@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from litpost.data.chat import ChatFormat, Message, Tools
+from litpost.data.rows import without_reasoning
 from litpost.data.sequences import Ids
-from litpost.errors import UsageError
+from litpost.errors import RowError, UsageError
 
 Call = tuple[Any, Any]  # A name and arguments, if the model wrote them rightly.
 Reader = Callable[[str], Iterator[Call]]
@@ -32,7 +33,14 @@ class CallFormat:
         if getattr(self.tokenizer, "response_template", None):
             return
         probe = {"role": "assistant", "content": "", "tool_calls": [tool_call(_NAME, _ARGUMENTS, 0)]}
-        written = chat.written([{"role": "user", "content": "Hello"}], probe, tools).rpartition("</think>")[2]
+        try:
+            written = chat.written([{"role": "user", "content": "Hello"}], probe, tools).rpartition(
+                "</think>"
+            )[2]
+        except RowError as error:
+            raise UsageError(
+                f"This chat template cannot be used with tools. Given a call, {error}."
+            ) from None
         for learn in (_json_objects, _named_json, self._tagged):
             with suppress(ValueError):
                 self._opener, self._read = learn(written)
@@ -53,18 +61,18 @@ class CallFormat:
                 ]
             except (ValueError, KeyError, TypeError):
                 parsed, calls = {}, []
-            content = parsed.get("content") or ""
+            said = {"content": ""} | {name: each for name, each in parsed.items() if isinstance(each, str)}
         else:
             raw = str(self.tokenizer.decode(ids)) if self._opener else text
-            calls = list(self._read(raw.rpartition("</think>")[2]))
-            content = (
-                text.partition(self._opener)[0].rstrip() if self._opener and self._opener in text else ""
-            )
+            calls = list(self._read(without_reasoning(raw)))
+            thinking = "".join(raw.rpartition("</think>")[:2])
+            before = raw.removeprefix(thinking).partition(self._opener)[0] if self._opener else ""
+            said = {"content": (thinking + before).rstrip()}
         calls = [(name, given) for name, given in calls if isinstance(name, str) and isinstance(given, dict)]
         if not calls:
             return {"role": "assistant", "content": text}
         numbered = [tool_call(*call, number) for number, call in enumerate(calls, first_number)]
-        return {"role": "assistant", "content": content, "tool_calls": numbered}
+        return said | {"role": "assistant", "tool_calls": numbered}
 
     def _tagged(self, written: str) -> tuple[str, Reader]:
         """The name, each key and each value between tags."""

@@ -13,29 +13,40 @@ class Turns:
     def __init__(self, chat: ChatFormat, stop_ids: Sequence[int]) -> None:
         self.chat = chat
         self.terminators = chat.control_ids & set(stop_ids)
-        specials = [each.content for each in chat.tokenizer.added_tokens_decoder.values() if each.special]
-        self._special = re.compile("|".join(re.escape(text) for text in specials if len(text) > 1) or "(?!)")
+        # Not every tokenizer marks the tokens of its roles as special.
+        marks = [
+            each.content
+            for each in chat.tokenizer.added_tokens_decoder.values()
+            if each.special or each.content in chat.sample or "tool_response" in each.content
+        ]
+        patterns = (re.escape(text) for text in marks if len(text.strip()) > 1 and "think" not in text)
+        self._marks = re.compile("|".join(patterns) or "(?!)")
 
     def defused(self, message: Message) -> Message:
-        """With a zero-width space in any text that spells a special token, which could forge a turn."""
-        content = self._special.sub(lambda found: f"{found[0][0]}\u200b{found[0][1:]}", message["content"])
-        return message | {"content": content}
+        """With a zero-width space in any text that spells a marker, which could forge a turn."""
+        content = (
+            message["content"].encode(errors="replace").decode()
+        )  # Half of a surrogate pair has no tokens.
+        return message | {
+            "content": self._marks.sub(lambda found: f"{found[0][0]}\u200b{found[0][1:]}", content)
+        }
 
     def between(self, messages: list[Message], news: int, tools: Tools, last_id: int) -> Ids:
         """What the template writes between an assistant turn, which `news` messages follow, and the next.
 
-        It starts with the turn's terminator, unless the last sampled token was one.
+        It starts with the turn's terminator, unless the model sampled that.
         """
         ids = self.chat.tokenize(self._text_after(messages, news, tools))[0]
-        # After a call's last argument, the rest of the call comes before the terminator.
-        has_calls = bool(messages[-news - 1].get("tool_calls"))
-        marks = self.terminators if has_calls else self.chat.control_ids
-        end = next((at for at, id_ in enumerate(ids) if id_ in marks), None)
-        if has_calls and end is None:
-            raise RowError("the chat template ends a tool call with none of the model's stop ids")
-        if end is None or (not has_calls and str(self.chat.tokenizer.decode(ids[:end])).strip()):
-            return as_ids(ids)
-        return as_ids(ids[end + (last_id in self.terminators) :])
+        end = next((at for at, id_ in enumerate(ids) if id_ in self.terminators), None)
+        if messages[-news - 1].get("tool_calls"):  # The rest of the call comes before the terminator.
+            if end is None:
+                raise RowError("the chat template ends a tool call with none of the model's stop ids")
+            return as_ids(ids[end + (last_id in self.terminators) :])
+        closing = [id_ for id_ in ids[:end] if id_ not in self.chat.control_ids]
+        is_closed = (
+            end is not None and ids[end] == last_id and not str(self.chat.tokenizer.decode(closing)).strip()
+        )
+        return as_ids(ids[(end or 0) + 1 :] if is_closed else ids)
 
     def _text_after(self, messages: list[Message], news: int, tools: Tools) -> str:
         """Found with a stand-in for the turn, whatever the template makes of the turn itself."""

@@ -7,10 +7,10 @@ from typing import Any
 from litpost.data import Row
 from litpost.environments.interface import Environment
 from litpost.environments.tools import TRLEnvironment
-from litpost.errors import require
+from litpost.errors import UsageError, require
 
 # One to copy for each episode, or something that makes one. TRL's factories are accepted too.
-EnvironmentSource = Environment | Callable[[], Any]
+EnvironmentSource = Environment | Callable[[], Any] | type[object]
 
 
 class EnvironmentFactory:
@@ -23,7 +23,12 @@ class EnvironmentFactory:
 
     def __call__(self) -> Environment:
         if isinstance(self.source, Environment):
-            return copy.deepcopy(self.source)
+            try:
+                return copy.deepcopy(self.source)
+            except TypeError as error:
+                raise UsageError(
+                    f"it cannot be copied for each episode ({error}). Give its class instead."
+                ) from None
         made = self.source()
         return made if isinstance(made, Environment) else TRLEnvironment(lambda: made)
 

@@ -10,6 +10,7 @@ import numpy as np
 from litpost.data import Row
 from litpost.data.chat import Message, Tools
 from litpost.data.rows import Content
+from litpost.errors import require
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,12 @@ class Step:
     score: float | None = None
     done: bool = False
     replaces_history: bool = False
+
+    def __post_init__(self) -> None:
+        require(
+            isinstance(self.done, bool | np.bool_),
+            f"Step's done must be true or false, not {self.done!r:.40}.",
+        )
 
 
 class Environment(ABC):

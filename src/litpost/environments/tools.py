@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,9 +13,11 @@ from transformers.utils import DocstringParsingException, TypeHintParsingExcepti
 from litpost.data import Row
 from litpost.data.chat import Message
 from litpost.data.rows import Content, as_turns, has, prompt_in
-from litpost.deadlines import settled
+from litpost.deadlines import account_of, settled
 from litpost.environments.interface import Environment, Step
-from litpost.errors import RowError, UsageError, require
+from litpost.errors import RowError, UsageError, printable, require
+
+Factory = Callable[[], Any] | type[object]
 
 
 class Tools(Environment):
@@ -25,7 +28,7 @@ class Tools(Environment):
     """
 
     def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
-        require(functions, "Tools needs at least one function.")
+        require(isinstance(functions, Sequence) and functions, "Tools needs a list of at least one function.")
         self.functions = functions
         self._offer(functions)
 
@@ -59,18 +62,23 @@ class Tools(Environment):
                 raise LookupError(f"There is no tool {name!r}. There are: {', '.join(self._by_name)}.")
             function = validate_call(self._by_name[name], config=_ARGUMENTS)  # type: ignore[call-overload]
             result = settled(function(**arguments))
+            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except ValidationError as error:
             problem = "; ".join(
                 f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()
             )
         except Exception as error:
             problem = str(error) or type(error).__name__
-        else:
-            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+            if name in self._by_name and (kind := (name, type(error))) not in _reported:
+                _reported.add(kind)  # It may be the tool that is broken.
+                warnings.warn(
+                    printable(f"The model was told that {name} raised {account_of(error)}"), stacklevel=1
+                )
         self._errors += 1
         return json.dumps({"error": problem}, ensure_ascii=False)
 
 
+_reported: set[tuple[str, type]] = set()
 _ARGUMENTS = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
 
 
@@ -81,7 +89,7 @@ class TRLEnvironment(Tools):
         factory: Makes one instance, or a mapping of such, chosen by each row's `environment` column.
     """
 
-    def __init__(self, factory: Callable[[], Any] | Mapping[str, Callable[[], Any]]) -> None:
+    def __init__(self, factory: Factory | Mapping[str, Factory]) -> None:
         self.factory = factory
         self._instance: Any = None
 
@@ -94,12 +102,19 @@ class TRLEnvironment(Tools):
 
     def reset(self, row: Row) -> Content | None:
         factory = self.factory[row["environment"]] if isinstance(self.factory, Mapping) else self.factory
-        self._instance = instance = factory()
-        require(hasattr(instance, "reset"), f"{type(instance).__name__} is no Environment, and has no reset.")
-        names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction) if name[0] != "_"]
-        self._offer(
-            [getattr(instance, name) for name in names if name not in ("reset", "get_reward", "close")]
+        instance: Any = factory()
+        self._instance = instance
+        hint = (
+            f"{type(instance).__name__} is taken for a class of TRL's, since it does not subclass Environment"
         )
+        require(hasattr(instance, "reset"), f"{hint}, but has no reset.")
+        names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction) if name[0] != "_"]
+        try:
+            self._offer(
+                [getattr(instance, name) for name in names if name not in ("reset", "get_reward", "close")]
+            )
+        except UsageError as error:
+            raise UsageError(f"{hint}. {error}") from error
         added = settled(instance.reset(**row))
         if added is None or not (has(row, "prompt") or has(row, "messages")):
             return added

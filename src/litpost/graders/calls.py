@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,12 +11,13 @@ from transformers import PreTrainedModel
 
 from litpost.data import Row
 from litpost.deadlines import Pending, account_of, deadline, in_background
-from litpost.errors import RowError, UsageError, require
+from litpost.errors import RowError, UsageError, printable, require
 from litpost.graders.interface import Grade, Grader, GraderError, GraderFunction
 
 KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 # After this many samples in a row have each run out of time, the grader is taken to be down.
 _MOST_TIMEOUTS = 3
+_GOLDEN_RATIO = 0.618034
 
 
 class Attempt:
@@ -26,6 +28,17 @@ class Attempt:
         self.error: Exception | None = None
         self.metrics: list[tuple[str, float]] = []
         self.extras: dict[str, Sequence[Any]] = {}
+
+    def wait(self) -> Exception | None:
+        """Its error, once it has ended. A broken contract is no failure to work around."""
+        if isinstance(self.result, Pending) and self.error is None:
+            try:
+                self.result = self.result.result()
+            except Exception as error:
+                self.error = error
+        if isinstance(self.error, GraderError):
+            raise self.error
+        return self.error
 
     def cancel(self) -> None:
         if isinstance(self.result, Pending):
@@ -79,32 +92,41 @@ class Member:
         except Exception as error:
             attempt.error = error
         if inspect.isawaitable(attempt.result):
-            attempt.result = Pending(in_background(attempt.result, self.timeout), self.timeout)
+            # Our own deadlines must not wait on a loop that a user's code may block.
+            loop = {"owner": "litpost"} if self.timeout is None else {}
+            attempt.result = Pending(in_background(attempt.result, self.timeout, **loop), self.timeout)
         return attempt
 
     def finish(self, attempt: Attempt, keywords: Mapping[str, Any]) -> list[Grade]:
-        """If the batch failed, each sample is tried alone, so that only those at fault are lost."""
-        count = len(keywords["completions"])
-        if isinstance(attempt.result, Pending):
-            try:
-                attempt.result = attempt.result.result()
-            except Exception as error:
-                attempt.error = error
-        if isinstance(attempt.error, GraderError):
-            raise attempt.error
-        if attempt.error is None:
+        """A batch that fails is tried again, then sample by sample, so that only those at fault are lost."""
+        if (error := attempt.wait()) is None:
             return self._grades(attempt, keywords)
-        if count == 1:
-            return [Grade(None, error=self._account(attempt.error))]
+        count = len(keywords["completions"])
+        if not isinstance(error, TimeoutError) and (again := self.start(keywords)).wait() is None:
+            grades = self._grades(again, keywords)
+        else:
+            grades = self._one_by_one(keywords) if count > 1 else [Grade(None, error=self._account(error))]
+        if not any(grade.error for grade in grades):
+            warnings.warn(printable(f"{self._account(error)} It worked when called again."), stacklevel=1)
+        return grades
+
+    def _one_by_one(self, keywords: Mapping[str, Any]) -> list[Grade]:
+        rows = range(len(keywords["completions"]))
         singles = [
             {name: [value[row]] if isinstance(value, list) else value for name, value in keywords.items()}
-            for row in range(count)
+            for row in rows
         ]
-        attempts: list[Attempt] = []
-        for single in singles:
-            timeouts = [isinstance(each.error, TimeoutError) for each in attempts[-_MOST_TIMEOUTS:]]
-            attempts.append(attempts[-1] if sum(timeouts) == _MOST_TIMEOUTS else self.start(single))
-        return [self.finish(each, single)[0] for each, single in zip(attempts, singles, strict=True)]
+        attempts: dict[int, Attempt] = {}
+        for row in sorted(rows, key=lambda row: row * _GOLDEN_RATIO % 1):  # Neighbours fail alike.
+            latest = list(attempts.values())[-_MOST_TIMEOUTS:]
+            is_down = sum(isinstance(each.error, TimeoutError) for each in latest) == _MOST_TIMEOUTS
+            attempts[row] = latest[-1] if is_down else self.start(singles[row])
+        return [
+            Grade(None, error=self._account(error))
+            if (error := attempts[row].wait())
+            else self._grades(attempts[row], singles[row])[0]
+            for row in rows
+        ]
 
     def _grades(self, attempt: Attempt, keywords: Mapping[str, Any]) -> list[Grade]:
         result, count = attempt.result, len(keywords["completions"])

@@ -1,6 +1,7 @@
 """JSON over HTTP, with bounded concurrency, a deadline on each request, and retries."""
 
 import asyncio
+import json
 import os
 import time
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from weakref import WeakKeyDictionary
 from litpost.errors import require, require_count
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 120.0
-_MOST_IN_A_ROW = 8
+_MOST_IN_A_ROW, _SHORTEST_KEY = 8, 12
 _slots: WeakKeyDictionary["Service", tuple[asyncio.AbstractEventLoop, asyncio.Semaphore]] = (
     WeakKeyDictionary()
 )
@@ -43,10 +44,13 @@ class Service:
             key_variable is None or os.environ.get(key_variable),
             "key_variable must be the name of an environment variable that is set.",
         )
+        self.url, self.key_variable = url.rstrip("/"), key_variable
+        require(
+            self._key.isascii() and self._key.isprintable(), "The key holds characters that no header can."
+        )
         require_count("concurrency", concurrency)
         require_count("attempts", attempts)
         require(timeout > 0, f"timeout must be above 0; got {timeout}.")
-        self.url, self.key_variable = url.rstrip("/"), key_variable
         self.concurrency, self.timeout, self.attempts = concurrency, timeout, attempts
 
     async def post_all(self, path: str, payloads: Sequence[Any]) -> list[Any]:
@@ -54,7 +58,6 @@ class Service:
         import httpx
         import tenacity
 
-        key = os.environ[self.key_variable].strip() if self.key_variable else None
         in_a_row: list[ServiceError] = []  # Requests that used up their attempts, since the last answer.
 
         def pause(state: Any) -> float:
@@ -73,13 +76,12 @@ class Service:
                 try:
                     answer: Any = await retrying(self._post, client, path, payload)
                 except ServiceError as error:
-                    failure = ServiceError(str(error).replace(key, "KEY") if key else str(error))
-                    in_a_row.extend([failure] * (error.pause is not None))
-                    return failure
+                    in_a_row.extend([error] * (error.pause is not None))
+                    return error
                 in_a_row.clear()
                 return answer
 
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         async with httpx.AsyncClient(
             headers=headers, timeout=None, limits=httpx.Limits(max_connections=None)
         ) as client:
@@ -98,20 +100,25 @@ class Service:
             raise ServiceError(f"{url} could not be reached ({type(error).__name__}: {error})", 0) from None
         except (TypeError, ValueError) as error:
             raise ServiceError(f"the request cannot be written as JSON ({error})") from None
+        # A short key is a placeholder, such as EMPTY, and may be a word of the verdict.
+        is_hidden = self._key and (len(self._key) >= _SHORTEST_KEY or not response.is_success)
+        text = response.text.replace(self._key, "KEY") if is_hidden else response.text
         if not response.is_success:
             wait = _retry_after(response.headers.get("Retry-After", ""))
             may_pass = (
                 response.status_code in (408, 429) or response.is_server_error
             ) and wait <= _LONGEST_PAUSE
             raise ServiceError(
-                f"{url} answered {response.status_code}: {response.text:.200}", wait if may_pass else None
+                f"{url} answered {response.status_code}: {text:.200}", wait if may_pass else None
             )
         try:
-            return response.json()
+            return json.loads(text)
         except ValueError:
-            raise ServiceError(
-                f"{url} answered with something other than JSON: {response.text!r:.200}", 0
-            ) from None
+            raise ServiceError(f"{url} answered with something other than JSON: {text!r:.200}", 0) from None
+
+    @property
+    def _key(self) -> str:
+        return os.environ[self.key_variable].strip() if self.key_variable else ""
 
     def _slot(self) -> asyncio.Semaphore:
         """One for all the graders that share this service."""

@@ -164,6 +164,10 @@ def _from_pretrained(load: Callable[..., Any], source: str | PathLike, role: str
         return load(location(source), trust_remote_code=False, **options)
     except (OSError, ValueError, SafetensorError) as error:
         is_folder = Path(location(source)).is_dir()
+        require(
+            not (is_folder and Path(location(source), "export").is_dir()),
+            f"{source} is a run folder. Its model is {Path(source, 'export')}.",
+        )
         where = "that folder" if is_folder else "a folder (none has that name) or the Hugging Face Hub"
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(f"Cannot load the {role} {str(source)!r} from {where}: {reason}") from error

@@ -18,15 +18,20 @@ def flat_groups(rewards: Tensor) -> Tensor:
     return highest <= lowest
 
 
-def rewards_to_come(turn_rewards: Sequence[Sequence[float]]) -> Tensor:
-    """[turns, episodes]: each episode's rewards from that turn on.
+def rewards_to_come(turn_rewards: Sequence[Sequence[float]], group_size: int) -> Tensor:
+    """[turns, groups, samples]: each episode's rewards from that turn on. NaN for an unscored episode.
 
-    Past its end, an episode keeps the value of its last turn. So with one reward at the end, every turn is
-    compared as the whole episode is, however many turns each took.
+    One that has ended stands there with its whole reward, less what those still going have had on average.
+    Against it, they are then compared by whole rewards, so that more turns are neither a gain nor a loss.
     """
-    longest = max(1, *map(len, turn_rewards))
-    rows = [np.cumsum(np.array(each or [math.nan], np.float64)[::-1])[::-1] for each in turn_rewards]
-    return torch.from_numpy(np.stack([np.pad(row, (0, longest - len(row)), "edge") for row in rows], 1))
+    longest = max(map(len, turn_rewards))
+    totals = np.array([sum(each) for each in turn_rewards]).reshape(-1, group_size)
+    earlier = np.full((longest, len(turn_rewards)), np.nan)
+    for episode, rewards in enumerate(turn_rewards):
+        if not math.isnan(sum(rewards)):
+            earlier[: len(rewards), episode] = np.cumsum([0, *rewards[:-1]])
+    had = torch.from_numpy(earlier).view(longest, -1, group_size)
+    return torch.from_numpy(totals) - had.where(~had.isnan(), had.nanmean(-1, keepdim=True).nan_to_num())
 
 
 class Advantages(ABC):

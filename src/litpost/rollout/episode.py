@@ -9,7 +9,7 @@ from typing import Any
 from litpost.data import Prompt
 from litpost.data.chat import Message, Tools
 from litpost.data.rows import as_turns, content_in, tools_in
-from litpost.deadlines import Pending, Worker, account_of, settled
+from litpost.deadlines import Pending, Worker, account_of, free_event_loop, settled
 from litpost.environments import Environment, Step
 from litpost.errors import require
 from litpost.rollout.trajectory import Trajectory
@@ -52,6 +52,7 @@ class Episode:
         messages = as_turns(
             content_in({"opening": opening}, "opening") if opening else self.prompt.content, "user"
         )
+        require(messages[-1]["role"] != "assistant", "an episode cannot open with the assistant's own text.")
         tools = environment.tools or tools_in(row)
 
         def apply() -> None:
@@ -87,7 +88,10 @@ class Episode:
     def conclude(self) -> Callable[[], None]:
         assert self.environment is not None
         score = _checked(settled(self.environment.final_score()))
-        metrics = {str(name): float(value) for name, value in settled(self.environment.metrics()).items()}
+        given = settled(self.environment.metrics())
+        for name, value in given.items():
+            require(hasattr(value, "__float__"), f"its metric {name!r} must be a number, not {value!r:.40}.")
+        metrics = {str(name): float(value) for name, value in given.items()}
 
         def apply() -> None:
             self._add_score(score)
@@ -119,6 +123,8 @@ def call_together(
             each.result()()
         except Exception as error:
             episode.fail(f"The environment raised {account_of(error)}")
+            if isinstance(error, TimeoutError):
+                free_event_loop()
             if episode.worker and not each.future.done():  # Its thread is stuck, and `close` is yet to come.
                 episode.worker.retire()
                 episode.worker = None

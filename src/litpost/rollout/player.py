@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from litpost.data import ChatFormat, Prompt, Row
 from litpost.data.rows import has, prompt_in
 from litpost.data.sequences import as_ids
+from litpost.data.tool_calls import CallFormat
 from litpost.distributed import Ranks
 from litpost.environments import Tools
 from litpost.environments.factory import EnvironmentFactory, EnvironmentSource
@@ -61,8 +62,9 @@ class Player:
         has_reward = self.graders.weights or (environment is not None and type(environment) is not Tools)
         require(
             has_reward,
-            "Nothing would give a reward: set graders, with a weight that is not 0, or environment.",
+            "Nothing would give a reward: set graders with some weight, or an environment that scores.",
         )
+        self._reads_calls = False
         self.timeout = timeout
         self.max_failures = max_failures
 
@@ -80,6 +82,8 @@ class Player:
             prompt = Prompt(as_ids([]), prompt_in(row) if has_prompt else "", columns)
         if self.environments:
             self.environments.check(row)
+            if chat and (tools := getattr(self.environments.source, "tools", None)) and not self._reads_calls:
+                self._reads_calls = bool(CallFormat(chat, tools))  # Refuses now what every episode would.
         self.graders.check(dict(prompt.columns) | ({"environments": None} if self.environments else {}))
         return prompt
 
@@ -143,8 +147,9 @@ class Player:
                 total.error,
                 float(total),
             )
-            # With no graders, an episode that never scored has earned 0, and is not unscored.
-            if not total.error and (episode.was_scored or not self.graders.weights):
+            # With no graders, an episode that never scored has earned 0. Tools alone never score.
+            earned_nothing = not self.graders.weights and not isinstance(episode.environment, Tools)
+            if not total.error and (episode.was_scored or earned_nothing):
                 record.reward = sum(record.turn_scores) + (0.0 if math.isnan(total) else float(total))
 
     def _account_for_failures(self, trajectories: list[Trajectory], prompts: Sequence[Prompt]) -> None:
@@ -159,7 +164,8 @@ class Player:
             first, error = errors[0]
             account = (
                 f"{str(error).removesuffix('.')}. That was sample {first.sample} of the row "
-                f"{prompts[first.row].row!r:.200}, whose last reply was {first.text!r:.200}."
+                f"{prompts[first.row].row!r:.200}"
+                + (f", whose last reply was {first.text!r:.200}." if first.turn_scores else ".")
             )
             if len(failed) > self.max_failures * len(trajectories):
                 raise RolloutError(

@@ -12,7 +12,11 @@ from litpost.environments.sql.generator import DIFFICULTIES, generate
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m litpost.environments.sql", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "python -m litpost.environments.sql",
+        description=__doc__,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
     parser.add_argument("folder", type=Path, help="a new folder")
     parser.add_argument("--train", type=int, default=2000, help="questions to train on")
     parser.add_argument("--validation", type=int, default=200, help="questions about other databases")

@@ -12,7 +12,6 @@ from typing import Any, Self
 from litpost.environments.sql.database import Cell
 
 _FLOAT_TOLERANCE, _ZERO_TOLERANCE = 0.01, 1e-9
-_SEPARATOR = re.compile(r"[,|\n]")
 _GROUPED = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d*)?")
 
 
@@ -26,7 +25,13 @@ class Gold:
     def typed(cls, rows: Sequence[Sequence[Cell]], answer_type: str | None) -> Self:
         """A data set's own `answer_type` overrides the type of a single value."""
         if not cls(rows).is_single or answer_type in (None, "list"):
-            return cls(rows)
+            # A year may be stored as a float, and 1% of it is twenty years.
+            return cls(
+                [
+                    [int(each) if isinstance(each, float) and each % 1 == 0 else each for each in row]
+                    for row in rows
+                ]
+            )
         number = _number(cell_text(rows[0][0]))
         if number is None or answer_type not in ("integer", "float"):
             return cls([[cell_text(rows[0][0])]])
@@ -47,12 +52,15 @@ class Gold:
         )
 
     def accepts(self, answer: str) -> bool:
-        """Rows may come in any order, but each as often as it is there."""
+        """Rows may come in any order, but each as often as it is there. A comma may be part of a cell."""
+        return self._accepts(answer, "[,|\n]") or self._accepts(answer, "[|\n]")
+
+    def _accepts(self, answer: str, separator: str) -> bool:
         if not answer.strip():
             return False
         if self.is_single and _matches(answer, self.rows[0][0]):
             return True
-        cells, width = _cells(answer), len(self.rows[0])
+        cells, width = _cells(answer, separator), len(self.rows[0])
         if len(cells) != len(self.rows) * width:
             return False
         given = Counter(
@@ -82,14 +90,14 @@ def normalised(text: str) -> str:
     return " ".join(text.split()).casefold()
 
 
-def _cells(answer: str) -> list[str]:
-    """From a JSON array of cells or of rows, or else between commas, bars and lines."""
+def _cells(answer: str, separator: str) -> list[str]:
+    """From a JSON array of cells or of rows, or else between separators."""
     try:
         parsed = json.loads(answer)
     except (ValueError, RecursionError):
         parsed = None
     if not isinstance(parsed, list):
-        return [part for part in _SEPARATOR.split(answer) if part.strip()]
+        return [part for part in re.split(separator, answer) if part.strip()]
     return [cell_text(cell) for row in parsed for cell in (row if isinstance(row, list) else [row])]
 
 

@@ -120,7 +120,9 @@ class SQLEnvironment(Environment):
             raise QueryError("write exactly one of DESCRIBE:, SAMPLE:, QUERY: or ANSWER:")
         if action == "QUERY":
             is_fenced = argument.startswith("`") and argument.endswith("`")
-            result = self._database.query(argument.strip("`").removeprefix("sql") if is_fenced else argument)
+            result = self._database.query(
+                re.sub("^sql", "", argument.strip("`"), flags=re.IGNORECASE) if is_fenced else argument
+            )
             return self._shown(result), result
         table = self._tables.get(argument.casefold()) or self._tables.get(argument.strip("\"'`;").casefold())
         if table is None:

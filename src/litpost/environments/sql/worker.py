@@ -15,6 +15,8 @@ MOST_ROWS = 10_000
 MOST_VALUE_BYTES = 1_000_000
 MOST_RESULT_CHARACTERS = 10_000_000
 MOST_HEAP_BYTES = 256 << 20
+# The first two reach outside SQLite, and the others would make a run unrepeatable.
+_BARRED_FUNCTIONS = ("load_extension", "fts3_tokenizer", "random", "randomblob")
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
 
 
@@ -24,8 +26,8 @@ def answer(uri: str, sql: str, is_trusted: bool) -> dict[str, Any]:
     def authorise(action: int, first: str | None, second: str | None, *_: Any) -> int:
         if action == sqlite3.SQLITE_READ and first:
             tables[first] = None
-        is_loading = action == sqlite3.SQLITE_FUNCTION and second in ("load_extension", "fts3_tokenizer")
-        return sqlite3.SQLITE_OK if action in _READING and not is_loading else sqlite3.SQLITE_DENY
+        is_barred = action == sqlite3.SQLITE_FUNCTION and second in _BARRED_FUNCTIONS
+        return sqlite3.SQLITE_OK if action in _READING and not is_barred else sqlite3.SQLITE_DENY
 
     with closing(sqlite3.connect(uri, uri=True, isolation_level=None)) as connection:
         connection.text_factory = lambda raw: raw.decode(errors="replace")

@@ -15,7 +15,8 @@ from litpost.graders.interface import Grade, Grader
 from litpost.graders.judges.models import JudgeModel, LocalModel
 from litpost.graders.judges.structured import Answer, Ask, answers
 
-JudgeSource = JudgeModel | str | PathLike
+# Without `PathLike`, into which the command line would turn a model that it could not build.
+JudgeSource = JudgeModel | str
 
 
 class Judge(Grader):

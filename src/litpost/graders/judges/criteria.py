@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from jinja2 import StrictUndefined, TemplateError
+from jinja2 import StrictUndefined, TemplateError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import BaseModel, BeforeValidator, Field, create_model
 
@@ -53,7 +53,9 @@ class BinaryJudge(Judge):
         super().__init__(model)
         self.criterion, self.examples = criterion, examples
 
-    def ask(self, case: Case) -> Ask:
+    def ask(self, case: Case) -> Ask | Grade:
+        if not case.reply:  # The judge would find that the criterion has no bearing, which would pay.
+            return Grade(0.0, "The reply is empty.")
         task = (
             f"Decide whether the assistant's reply meets this criterion:\n{self.criterion}\n"
             "The verdict is PASS if it does, FAIL if it does not, and NA if the criterion has no bearing."
@@ -148,10 +150,15 @@ class TemplatedJudge(Judge):
         require(
             hasattr(self.output, "score") or "score" in self.output.model_fields, "output must have a score."
         )
+        jinja = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
         try:
-            self._jinja = ImmutableSandboxedEnvironment(undefined=StrictUndefined).from_string(template)
+            self._jinja = jinja.from_string(template)
         except TemplateError as error:
             raise UsageError(f"The judge's template is not valid Jinja: {error}.") from None
+        require(
+            meta.find_undeclared_variables(jinja.parse(template)) & {"reply", "turns"},
+            "The judge's template must show what is judged, with {{ reply }} or {{ turns }}.",
+        )
         super().__init__(model)
 
     def check(self, row: Row) -> None:

@@ -1,6 +1,7 @@
 """Typed answers from a language model."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -45,8 +46,9 @@ async def answers(model: JudgeModel, asks: Sequence[Ask]) -> list[Answer]:
                     else Answer(parsed(reply.text, ask.output), odds=reply.odds)
                 )
             except ValueError as error:
+                hint = "Its max_new_tokens may be too few. " * (not reply.text.rstrip().endswith("}"))
                 found[ask] = Answer(
-                    error=f"the judge's reply could not be read ({error}): {reply.text!r:.300}"
+                    error=f"its reply could not be read ({error}). {hint}It was {reply.text!r:.300}"
                 )
                 repair = f"That cannot be read: {error}. {form_of(ask.output)}"
                 turns = [{"role": "assistant", "content": reply.text}, {"role": "user", "content": repair}]
@@ -55,21 +57,30 @@ async def answers(model: JudgeModel, asks: Sequence[Ask]) -> list[Answer]:
 
 
 def parsed(text: str, output: type[BaseModel]) -> BaseModel:
-    """The last object that fits. Fences, tags, text around it and unclosed brackets are forgiven."""
+    """Fences, tags, text around the object and unclosed brackets are forgiven, unless they leave a doubt."""
     import json_repair
 
-    problem = "it holds no JSON object"
     try:
-        found = json_repair.loads(without_reasoning(text))
-    except RecursionError:
-        found = None
-    objects = [each for each in (found if isinstance(found, list) else [found]) if isinstance(each, dict)]
-    for each in reversed(objects):
+        found = json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        text = without_reasoning(text)
+        # The judge may be quoting a verdict that the reply holds.
+        if any(len(re.findall(rf'(?<!\\)"{name}"\s*:', text)) > 1 for name in output.model_fields):
+            raise ValueError("it holds more than one answer") from None
+        if text[-1:].isdigit():
+            raise ValueError("it ends within a number") from None
         try:
-            return output.model_validate(each)
-        except ValidationError as error:
-            problem = "; ".join(f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
-    raise ValueError(problem)
+            found = json_repair.loads(text)
+        except RecursionError:
+            found = None
+    objects = [each for each in (found if isinstance(found, list) else [found]) if isinstance(each, dict)]
+    if not objects:
+        raise ValueError("it holds no JSON object")
+    try:
+        return output.model_validate(max(objects, key=lambda each: len(each.keys() & output.model_fields)))
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        raise ValueError("; ".join(problems)) from None
 
 
 def form_of(output: type[BaseModel]) -> str:
