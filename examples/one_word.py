@@ -7,13 +7,22 @@ import time
 from functools import partial
 
 import lightning as L
-from lightning.pytorch.loggers import TensorBoardLogger
 
 from litpost import GRPO, GSPO, PPO, ChatData
-from litpost.callbacks import StepProgress
+from litpost.callbacks import (
+    Evaluate,
+    ExportModel,
+    GenerateSamples,
+    RunCheckpoint,
+    StepProgress,
+    TokenCounter,
+)
 from litpost.graders import ExactMatch
 from litpost.hardware import default_precision
 from litpost.objectives import Linear
+from litpost.report import write_report
+from litpost.report.runs import Run
+from litpost.tracking import CSV, TensorBoard
 
 NAMES = (
     "Anna Ben Cara David Emma Frank Grace Henry Iris Jack Kate Leo Maria Noah Olga Paul Rosa Sam Tina Victor"
@@ -50,15 +59,14 @@ def main() -> None:
     parser.add_argument("--algorithm", choices=ALGORITHMS, default="GRPO")
     parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--folder", default="runs/demo")
+    parser.add_argument("--folder", help="default: the next free runs/exp_NNN")
     options = parser.parse_args()
     started = time.perf_counter()
 
     L.seed_everything(options.seed)
     rows = make_rows(1064, options.seed)
-    held_out, examples = rows[:64], rows[:4]
     algorithm, batch_size = ALGORITHMS[options.algorithm]
-    data = ChatData(train=rows[64:], validation=held_out, batch_size=batch_size)
+    data = ChatData(train=rows[64:], validation=rows[:64], batch_size=batch_size)
     module = algorithm(
         actor=options.actor,
         graders=[ExactMatch("answer", ignore_case=True, allow_full_stop=True)],
@@ -70,28 +78,32 @@ def main() -> None:
         max_steps=options.steps,
         devices=1,
         precision=default_precision(),
-        logger=TensorBoardLogger(options.folder, name=""),
+        default_root_dir=options.folder,
+        logger=[TensorBoard(), CSV()],
         log_every_n_steps=1,
-        callbacks=[StepProgress()],
+        callbacks=[
+            RunCheckpoint(),
+            ExportModel(),
+            StepProgress(),
+            Evaluate(every_fraction=0.25),
+            GenerateSamples(),
+            TokenCounter(),
+        ],
         num_sanity_val_steps=0,
-        enable_checkpointing=False,
         enable_model_summary=False,
     )
-
-    def measure() -> tuple[float, list[str]]:
-        accuracy = trainer.validate(module, datamodule=data, verbose=False)[0]["val/reward"]
-        return accuracy, module.generate([row["prompt"] for row in examples], max_new_tokens=12)
-
-    accuracy_before, replies_before = measure()
     trainer.fit(module, datamodule=data)
-    accuracy_after, replies_after = measure()
-    folder = f"{trainer.log_dir}/export"
-    module.export(folder)
 
-    for row, before, after in zip(examples, replies_before, replies_after, strict=True):
-        print(f"\n{row['prompt'][-1]['content']}\n  before: {before!r}\n  after:  {after!r}")
-    print(f"\nHeld-out greedy accuracy: {accuracy_before:.2f} before, {accuracy_after:.2f} after")
-    print(f"Took {time.perf_counter() - started:.0f} s. The trained model is in {folder}")
+    run = Run.read(trainer.default_root_dir)
+    _, (first, last) = run.conversations(4)
+    for before, after in zip(first, last, strict=True):
+        question, said_before, said_after = (
+            each["content"] for each in (*before["messages"][-2:], after["messages"][-1])
+        )
+        print(f"\n{question}\n  before: {said_before!r}\n  after:  {said_after!r}")
+    accuracy = run.history["val/reward"].dropna()
+    print(f"\nHeld-out greedy accuracy: {accuracy.iloc[0]:.2f} before, {accuracy.iloc[-1]:.2f} after")
+    print(f"Took {time.perf_counter() - started:.0f} s. The report is in {write_report(run.folder)}")
 
 
 if __name__ == "__main__":

@@ -9,8 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from litpost import graders
-from litpost.callbacks import ExportModel, RunCheckpoint
+from litpost import callbacks, graders, tracking
 from litpost.environments import SQLEnvironment
 from litpost.objectives import Overlong
 from tests.support import (
@@ -85,11 +84,11 @@ def test_the_added_algorithm_is_short_and_has_its_stated_loss(model_folder):
     ],
 )
 def test_every_option_and_metric_is_documented(page, module, rows):
-    pages = [page, "training", *["online"] * (rows is prompts), *["grpo"] * (module is env_grpo)]
+    pages = [page, "training", "tracking", *["online"] * (rows is prompts), *["grpo"] * (module is env_grpo)]
     text = "".join((ROOT / f"docs/{name}.md").read_text(encoding="utf-8") for name in pages)
     module = module()
     logged = {
-        name.removeprefix("train/").replace("low_ids", "NAME").replace("/environment", "/NAME")
+        re.sub(r"(?<!seconds)/(low_ids|environment)", "/NAME", name.removeprefix("train/"))
         for name in fit(module, rows(), steps=1).metrics[0]
         if name.startswith("train/")
     }
@@ -99,6 +98,7 @@ def test_every_option_and_metric_is_documented(page, module, rows):
     assert {name for name in options if f"`{name}`" not in text} == set()
 
 
+WATCHERS = sorted({*callbacks.__all__} - {"RunCheckpoint", "ExportModel", "StepProgress"})
 GRADERS = [
     kind for kind in vars(graders).values() if isinstance(kind, type) and issubclass(kind, graders.Grader)
 ]
@@ -107,8 +107,11 @@ GRADERS = [
 @pytest.mark.parametrize(
     ("pages", "kind"),
     [
-        (["runs"], RunCheckpoint),
-        (["export"], ExportModel),
+        (["runs"], callbacks.RunCheckpoint),
+        (["export"], callbacks.ExportModel),
+        *((["callbacks"], getattr(callbacks, name)) for name in WATCHERS),
+        (["tracking"], tracking.MLflow),
+        (["tracking"], tracking.WandB),
         (["sql"], SQLEnvironment),
         *((["graders", "judges"], kind) for kind in (*GRADERS, graders.Endpoint, graders.LocalModel)),
     ],

@@ -1,5 +1,6 @@
 import re
 import sys
+from pathlib import Path
 
 from transformers import AutoModelForCausalLM
 
@@ -18,4 +19,5 @@ def test_the_demo_runs_and_leaves_a_model(model_folder, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["one_word.py", "--actor", model_folder, "--steps", "2"])
     one_word.main()
     assert re.search(r"accuracy: \d\.\d\d before, \d\.\d\d after", capsys.readouterr().out)
-    assert AutoModelForCausalLM.from_pretrained("runs/demo/version_0/export").config.vocab_size == VOCABULARY
+    assert AutoModelForCausalLM.from_pretrained("runs/exp_001/export").config.vocab_size == VOCABULARY
+    assert "Before training" in Path("runs/exp_001/report.html").read_text(encoding="utf-8")

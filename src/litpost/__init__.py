@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from litpost.data import ChatData
     from litpost.errors import RunStopped, UsageError
     from litpost.evaluation import Evaluator
+    from litpost.report import history, plot_reward
 
 __all__ = [
     "DPO",
@@ -22,6 +23,8 @@ __all__ = [
     "RewardModeling",
     "RunStopped",
     "UsageError",
+    "history",
+    "plot_reward",
 ]
 
 # Resolved on first use, so that `litpost --help` does not wait for torch.
@@ -30,6 +33,8 @@ _HOMES = dict.fromkeys(__all__, "algorithms") | {
     "Evaluator": "evaluation",
     "RunStopped": "errors",
     "UsageError": "errors",
+    "history": "report",
+    "plot_reward": "report",
 }
 
 

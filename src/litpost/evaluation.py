@@ -1,11 +1,8 @@
 """Scores models and scripted policies on the same rows, with no training."""
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal
-
-import numpy as np
 
 from litpost.algorithms.trainer_settings import COMPUTE_TYPES
 from litpost.data import ChatData, ChatFormat, Prompt, Row
@@ -17,20 +14,11 @@ from litpost.graders.interface import GraderFunction
 from litpost.graders.panel import DEFAULT_TIMEOUT
 from litpost.hardware import default_device, default_precision
 from litpost.models.loading import ModelSource, TokenizerSource
-from litpost.rollout import ModelAgent, Occasion, Player, RolloutError, ScriptedAgent, Trajectory
+from litpost.rollout import ModelAgent, Player, ScriptedAgent
 from litpost.rollout.agents import Agent
-from litpost.rollout.statistics import per_sample
+from litpost.rollout.scoring import Evaluation, Scoring
 from litpost.sampling import SamplingRules
 from litpost.sampling.frozen import FrozenModel
-from litpost.seeding import Purpose, derive_seed
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """Means under the names that validation logs, and every episode. Its `row` counts from the first row."""
-
-    metrics: dict[str, float]
-    trajectories: list[Trajectory]
 
 
 class Evaluator:
@@ -48,7 +36,8 @@ class Evaluator:
         stop_ids: Tokens that end a completion, besides those that the model declares.
         stop_strings: Text that ends a completion.
         temperature: 0 is greedy.
-        samples: Episodes for each row.
+        samples: Episodes for each row. Above 1, pass@k is given for the powers of two up to it, and for it.
+        pass_reward: The least reward that passes, where there is no environment's `success`.
         limit: Play only this many rows, the first.
         timeout: The deadline of each call to a grader or an environment, in seconds.
         precision: Defaults to bf16 where the hardware has it.
@@ -68,6 +57,7 @@ class Evaluator:
         stop_strings: list[str] | None = None,
         temperature: float = 0.0,
         samples: int = 1,
+        pass_reward: float = 1.0,
         limit: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         precision: Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed"] | None = None,
@@ -80,7 +70,8 @@ class Evaluator:
         require_count("limit", 1 if limit is None else limit)
         require(data.long_rows != "truncate", CANNOT_TRUNCATE_PROMPTS)
         require_choice("precision", precision := precision or default_precision(), COMPUTE_TYPES)
-        self.data, self.samples, self.limit = data, samples, limit
+        self.data, self.limit = data, limit
+        self.scoring = Scoring(samples, data.validation_batch_size, pass_reward)
         self.player = Player(graders, grader_weights, environment, max_turns, timeout, max_failures=1)
         self.rules = SamplingRules(
             max_new_tokens,
@@ -104,23 +95,8 @@ class Evaluator:
     ) -> Evaluation:
         """`model` is a Hub name, a folder, a loaded model, or one of the environment's baselines."""
         agent, prompts = self._prepare(model, tokenizer)
-        size, trajectories = max(self.data.validation_batch_size // self.samples, 1), []
-        logged: dict[str, list[float]] = {}
-
-        def log_metric(name: str, value: float) -> None:
-            logged.setdefault(f"graders/{name}", []).append(float(value))
-
         self.player.graders.place(self.device, self.dtype)
-        for index, start in enumerate(range(0, len(prompts), size)):
-            occasion = Occasion(derive_seed(Purpose.VALIDATION, index), log_metric=log_metric)
-            played = self.player.play(agent, prompts[start : start + size], self.samples, occasion)
-            trajectories += [replace(each, row=start + each.row) for each in played]
-            on_progress(min(start + size, len(prompts)), len(prompts))
-        if all(each.error for each in trajectories):
-            raise RolloutError(f"Every sample failed. {trajectories[0].error}")
-        values: Mapping[str, Any] = per_sample(trajectories, bool(self.player.environments)) | logged
-        metrics = {name: float(np.mean(each)) if each else math.nan for name, each in values.items()}
-        return Evaluation({"episodes": len(trajectories), **dict(sorted(metrics.items()))}, trajectories)
+        return self.scoring.of(self.player, agent, prompts, on_progress)
 
     def _prepare(self, model: ModelSource, tokenizer: TokenizerSource | None) -> tuple[Agent, list[Prompt]]:
         agent: Agent

@@ -35,6 +35,11 @@ def default_cache_bytes(device: torch.device) -> int:
     return (free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)) // 2
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    is_on_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return is_on_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
 def keep_freed_memory() -> None:
     """Have glibc reuse large freed blocks. By default each is unmapped and page-faulted in again."""
     if platform.libc_ver()[0] == "glibc":

@@ -1,6 +1,9 @@
 import os
+import re
 import subprocess
 import sys
+
+from benchmarks import logging_cost
 
 
 def test_every_contender_runs_every_task(model_folder, pytestconfig):
@@ -23,3 +26,10 @@ def test_every_contender_runs_every_task(model_folder, pytestconfig):
         *(("episodes", name) for name in ("litpost", "plain")),
     ]
     assert all(row[4].endswith("x") == (row[1] != "litpost") for row in rows)
+
+
+def test_the_cost_of_logging_is_a_share_of_the_step(model_folder, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", f"--model.actor={model_folder}", "--trainer.max_steps=3"])
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    logging_cost.main()
+    assert 0 < float(re.search(r"s step: ([\d.]+)%", capsys.readouterr().out)[1]) < 100

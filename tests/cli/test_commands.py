@@ -85,7 +85,7 @@ def test_a_failed_run_continues_from_its_checkpoint_and_logs_each_step_once(litp
     time.sleep(1)  # Event files are ordered by their second.
     litpost(*command)
     assert [event.step for event in EventAccumulator("out/logs").Reload().Scalars("train/loss")] == [
-        *range(5)
+        *range(1, 6)
     ]
 
 

@@ -6,27 +6,29 @@ import time
 from pathlib import Path
 
 import pytest
-import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from tests.processes import exit_codes, log_of, started, wait_until
+from tests.runs import AtStep
 from tests.support import fit, grpo, low_ids, prompts
 
 
 def fail_in_a_rollout(culprit, how, other_is_busy, sharded):
     def grade(completion_ids, trainer_state):
-        if trainer_state.global_step == 1:
-            if dist.get_rank() == culprit:
-                print("failing", flush=True)
-                if how == "killed":
-                    os.kill(os.getpid(), signal.SIGKILL)
-                raise ValueError("the judge is \x1b[2Jdown")
-            time.sleep(3600 * other_is_busy)
+        time.sleep(3600 * other_is_busy * trainer_state.global_step)
         return low_ids(completion_ids)
 
+    def fail(trainer):
+        if trainer.global_rank == culprit:
+            print("failing", flush=True)
+            if how == "killed":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise ValueError("the judge is \x1b[2Jdown")
+
     fit(
-        grpo(graders=[grade], max_failures=0),
+        grpo(graders=[grade]),
         prompts(),
+        callbacks=[AtStep(1, fail)],
         strategy=ModelParallelStrategy() if sharded else "ddp",
         devices=2,
     )
@@ -44,7 +46,7 @@ def ends_of(culprit, *arguments):
 )
 def test_every_rank_ends_promptly_with_the_first_error(culprit, other_is_busy, sharded):
     assert ends_of(culprit, "raises", other_is_busy, sharded) == [1, 1]
-    assert "grade raised ValueError" in log_of(culprit)
+    assert "ValueError: the judge is" in log_of(culprit)
     other = log_of(1 - culprit)
     assert f"Rank {culprit} failed" in other and "the judge is \\x1b[2Jdown" in other
     assert "Connection closed" not in other and "Connection reset" not in other

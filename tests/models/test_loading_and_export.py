@@ -52,7 +52,7 @@ def test_a_failed_export_leaves_the_earlier_one(monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(module.tokenizer, "save_pretrained", disk_is_full)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(UsageError, match="Cannot export to out: No space left"):
         module.export("out")
     assert {path.name: path.read_bytes() for path in Path("out").iterdir()} == before
 

@@ -34,6 +34,7 @@ from litpost.models.roles import LoraSettings, load_reference, load_trainable
 from litpost.models.runners import BackboneT
 from litpost.models.sharding import Shards
 from litpost.models.working_copy import narrow_frozen_weights
+from litpost.rollout import ModelAgent
 from litpost.sampling import Sampler, SamplingRules, declared_stop_ids, sampler_for
 from litpost.sampling.replies import replies
 
@@ -174,9 +175,13 @@ class ActorModule(LightningModule):
     def stop_ids(self) -> tuple[int, ...]:
         return () if self.trains_classifier else declared_stop_ids(self.actor, self.chat)
 
-    def max_row_length(self) -> int | None:
+    @property
+    def context_length(self) -> int | None:
         models = [each for each in (*self.children(), self.reference) if isinstance(each, PreTrainedModel)]
         return min(filter(None, map(context_length, models)), default=None)
+
+    def max_row_length(self) -> int | None:
+        return self.context_length
 
     def generate(
         self,
@@ -190,8 +195,13 @@ class ActorModule(LightningModule):
         rules = self.generation_rules(max_new_tokens, temperature)
         return replies(self.sampler, self.chat, prompts, rules, seed, context_length(self.actor))
 
-    def generation_rules(self, max_new_tokens: int, temperature: float) -> SamplingRules:
-        return SamplingRules(max_new_tokens, temperature, stop_ids=self.stop_ids)
+    def generation_rules(self, max_new_tokens: int | None, temperature: float) -> SamplingRules:
+        limit = 256 if max_new_tokens is None else max_new_tokens
+        return SamplingRules(limit, temperature, stop_ids=self.stop_ids)
+
+    def agent(self, rules: SamplingRules) -> ModelAgent:
+        """The actor as it is now, to play episodes. With sharded weights, all ranks must ask together."""
+        return ModelAgent(self.sampler, self.chat, rules, self.context_length)
 
     def export(self, folder: str | PathLike, merge: bool = True) -> list[str]:
         """Write the actor for plain Transformers or, without `merge`, its adapter for peft.

@@ -1,7 +1,6 @@
 """The training step, written once for every algorithm."""
 
 import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,6 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim import Optimizer
 
-from litpost.algorithms.metrics import Means, Values
 from litpost.algorithms.optimization import (
     OptimizerFactory,
     WeightGroup,
@@ -23,8 +21,8 @@ from litpost.algorithms.optimization import (
     reaching_all,
     unscale_gradients,
 )
-from litpost.algorithms.resumable import ResumableModule
 from litpost.algorithms.trainer_settings import total_steps
+from litpost.algorithms.watched import WatchedModule
 from litpost.cluster.strategies import settle_buckets
 from litpost.data import Batch, ChatFormat, Pack, Row, Update
 from litpost.errors import require, require_between, require_instance
@@ -32,8 +30,10 @@ from litpost.models.loading import ModelSource
 from litpost.objectives import Cosine, Schedule, Term, Unit
 from litpost.seeding import Purpose, derive_seed, torch_seed
 
+_READ_TOKENS = Unit(lambda item: sum(len(each.inputs) for each in item.sequences))
 
-class PostTrainingModule(ResumableModule, ABC):
+
+class PostTrainingModule(WatchedModule, ABC):
     """An algorithm says how a row is encoded and what a pack's loss is. This class does the rest.
 
     Args:
@@ -66,9 +66,7 @@ class PostTrainingModule(ResumableModule, ABC):
         self.weight_decay = float(weight_decay)
         self.optimizer_factory = optimizer
         self.skip_nonfinite_gradients = skip_nonfinite_gradients
-        self.step_tokens = 0
-        self._is_filling = False
-        self._means = {"train": Means(), "val": Means()}
+        self.current_pack: Pack | None = None
         self.groups: list[WeightGroup] = []
         self._updates: list[Update] = []
         self._validated: list[Any] = []
@@ -89,9 +87,10 @@ class PostTrainingModule(ResumableModule, ABC):
         return batch.examples
 
     def plan(self, batch: Batch) -> list[Update]:
-        """The optimizer updates of one step, as many on every rank. Adds its tokens to `step_tokens`."""
+        """The optimizer updates of one step, as many on every rank."""
         items = self.items(batch)
-        self.step_tokens += sum(len(each.ids) for item in items for each in item.sequences)
+        whole = sum(len(each.ids) for item in items for each in item.sequences)
+        self.token_counts["prompt"] += 0 if self.trains_classifier else whole - Unit.TOKENS.total(items)
         return [self.planner.update(items)]
 
     def evaluate(self, batch: Batch) -> None:
@@ -106,14 +105,9 @@ class PostTrainingModule(ResumableModule, ABC):
         """The weights to train, the actor's first. In a fit, the result is `self.groups`."""
         return [WeightGroup("", [self], self.lr, self.schedule)]
 
-    def record(self, name: str, values: Values) -> None:
-        """Add to the mean that is logged as `train/name` or `val/name`, over all packs and ranks."""
-        if not self._is_filling:
-            self._means["train" if self.trainer.training else "val"].add(name, values)
-
     def _terms(self, pack: Pack) -> Sequence[Term]:
         """A filler's loss counts for nothing, and records nothing."""
-        self._is_filling = pack.is_filler
+        self._is_filling, self.current_pack = pack.is_filler, pack
         try:
             return [
                 term._replace(total=term.total * 0) if pack.is_filler else term for term in self.loss(pack)
@@ -124,14 +118,15 @@ class PostTrainingModule(ResumableModule, ABC):
     # The step. Lightning counts one optimizer step for each batch, however many updates it holds.
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        self._step_started = time.perf_counter()
-        self.step_tokens = 0
+        super().on_train_batch_start(batch, batch_idx)
         self.zero_grad()
         self.runners.weights_changed()
         if self.dropout:
             torch.manual_seed(torch_seed(derive_seed(Purpose.DROPOUT, batch.index, self.ranks.index)))
         with torch.no_grad():
             self._updates = self.plan(batch)
+        unit = _READ_TOKENS if self.trains_classifier else Unit.TOKENS
+        self.token_counts["trained"] = sum(update.count(unit) for update in self._updates)
 
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
@@ -140,15 +135,12 @@ class PostTrainingModule(ResumableModule, ABC):
             self.record(f"{group.prefix}lr", lr)
         self.is_mid_run = True
         while self._updates:
+            self.clock.switch("forward_backward")
             optimizer.step(closure=optimizer_closure)  # Calls `training_step`, then the last backward.
             self.runners.weights_changed()
             del self._updates[0]
-        metrics = self._means["train"].collect(self.ranks)
-        metrics["tokens_per_second"] = self.step_tokens / (time.perf_counter() - self._step_started)
-        self.log_dict({f"train/{name}": value for name, value in metrics.items()}, batch_size=1)
-        headline = "reward" if "reward" in metrics else "loss"
-        shown = {headline: metrics[headline], "tokens/s": metrics["tokens_per_second"]}
-        self.log_dict(shown, prog_bar=True, logger=False, batch_size=1)
+        self.current_pack = None
+        self.log_step()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """All of one update but its last backward pass, which is the only one that DDP reduces."""
@@ -183,6 +175,7 @@ class PostTrainingModule(ResumableModule, ABC):
         """Lightning calls this after `training_step`, when it would erase the earlier packs' gradients."""
 
     def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        self.clock.switch("optimizer")
         has_scaler, is_finite = unscale_gradients(self.trainer, optimizer), True
         for group in self.groups:
             if self.is_waiting(group):  # With no gradient, the optimizer's state does not move either.
@@ -217,13 +210,14 @@ class PostTrainingModule(ResumableModule, ABC):
         return bool(group.delay) and self.global_step < group.first_step(total_steps(self.trainer))
 
     def on_fit_start(self) -> None:
-        self._means["train"] = Means()
+        super().on_fit_start()
         if not self.has_adapter:
             self.actor.name_or_path = ""  # Or a later adapter would name the untrained model as its base.
         settle_buckets(self.trainer.strategy.model)
         self.train()  # Only to spare the user Lightning's warning: the working copy has its own mode.
 
     def on_fit_end(self) -> None:
+        super().on_fit_end()
         self.is_mid_run = False
         self.zero_grad()
         self.eval()
@@ -232,7 +226,7 @@ class PostTrainingModule(ResumableModule, ABC):
 
     def on_validation_epoch_start(self) -> None:
         self.runners.weights_changed()
-        self._means["val"] = Means()
+        super().on_validation_epoch_start()
         self._validated, self._validation_totals = [], {}
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
@@ -244,7 +238,5 @@ class PostTrainingModule(ResumableModule, ABC):
                 total / unit.total(self._validated) for unit, total in self._validation_totals.items()
             )
             self.record("loss", share * self.ranks.count)
-        self._validated, self._validation_totals = [], {}
-        metrics = self._means["val"].collect(self.ranks)
-        for name, value in metrics.items():
-            self.log(f"val/{name}", value, prog_bar=name in ("loss", "reward"), batch_size=1, sync_dist=True)
+        self._validated, self._validation_totals, self.current_pack = [], {}, None
+        super().on_validation_epoch_end()

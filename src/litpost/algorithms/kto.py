@@ -68,7 +68,8 @@ class KTO(PostTrainingModule):
 
     def plan(self, batch: Batch[Feedback]) -> list[Update[LabelledReply]]:
         if self.kl_baseline:
-            self._kl = self._estimate_kl(batch.examples)
+            with self.clock.timing("measuring"):
+                self._kl = self._estimate_kl(batch.examples)
             self.record("kl", self._kl)
         return super().plan(batch)
 

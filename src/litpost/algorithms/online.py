@@ -9,17 +9,17 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
 from litpost.algorithms.base import PostTrainingModule
-from litpost.algorithms.trainer_settings import data_of, total_steps
+from litpost.algorithms.trainer_settings import data_of
 from litpost.data import Batch, ChatFormat, Prompt, Row
 from litpost.data.examples import CANNOT_TRUNCATE_PROMPTS
 from litpost.environments.factory import EnvironmentSource
 from litpost.errors import require, require_count
-from litpost.graders import Grader, TrainerState
+from litpost.graders import Grader
 from litpost.graders.interface import GraderFunction
 from litpost.graders.panel import DEFAULT_TIMEOUT
 from litpost.models import vocabulary_size
 from litpost.models.loading import ModelSource
-from litpost.rollout import ModelAgent, Occasion, Player, Trajectory
+from litpost.rollout import ModelAgent, Player, Trajectory
 from litpost.rollout.statistics import per_sample, spreads
 from litpost.sampling import SamplingRules
 from litpost.seeding import Purpose, Seed, derive_seed
@@ -27,6 +27,8 @@ from litpost.seeding import Purpose, Seed, derive_seed
 
 class OnlineModule(PostTrainingModule):
     """Samples and grades. Validation grades one greedy reply, or episode, for each row.
+
+    `trajectories` holds those of the last step, and of the last validation.
 
     Args:
         actor: The model to train: a Hub name, a folder, or a loaded Transformers model.
@@ -98,6 +100,7 @@ class OnlineModule(PostTrainingModule):
             f"stop_ids must be from 0 to {vocabulary - 1}.",
         )
         self.player = player
+        self.trajectories: dict[str, list[Trajectory]] = {"train": [], "val": []}
         self.rules = rules
         self.max_episode_tokens = max_episode_tokens
         self.rerender_history = rerender_history
@@ -107,10 +110,13 @@ class OnlineModule(PostTrainingModule):
     def stop_ids(self) -> tuple[int, ...]:
         return tuple(dict.fromkeys((*super().stop_ids, *self.rules.stop_ids)))
 
-    def generation_rules(self, max_new_tokens: int, temperature: float) -> SamplingRules:
-        return replace(
-            self.rules, max_new_tokens=max_new_tokens, temperature=temperature, stop_ids=self.stop_ids
-        )
+    def generation_rules(self, max_new_tokens: int | None, temperature: float) -> SamplingRules:
+        limit = self.rules.max_new_tokens if max_new_tokens is None else max_new_tokens
+        return replace(self.rules, max_new_tokens=limit, temperature=temperature, stop_ids=self.stop_ids)
+
+    def agent(self, rules: SamplingRules) -> ModelAgent:
+        most_tokens = min(filter(None, (self.max_episode_tokens, self.context_length)), default=None)
+        return ModelAgent(self.sampler, self.chat, rules, most_tokens, self.rerender_history)
 
     def encode(self, row: Row, chat: ChatFormat) -> Prompt:
         return self.player.encode(row, chat)
@@ -125,7 +131,7 @@ class OnlineModule(PostTrainingModule):
         self.player.graders.place(torch.device("cpu"), torch.float32)
 
     def max_row_length(self) -> int | None:
-        return self.rules.room_for_prompt(super().max_row_length())
+        return self.rules.room_for_prompt(self.context_length)
 
     def rollout(self, batch: Batch[Prompt], samples: int, round_: int = 0) -> list[Trajectory]:
         """`samples` graded trajectories for each prompt, in order and the same on every rank."""
@@ -134,29 +140,30 @@ class OnlineModule(PostTrainingModule):
         if all(math.isnan(each.reward) for each in trajectories):
             rank_zero_warn("Nothing scored any completion in a step, so its reward taught nothing.")
         self.record("log_prob", np.concatenate([each.sampler_log_probs for each in trajectories]))
-        self.step_tokens += sum(trajectory.sampled_tokens for trajectory in trajectories)
+        generated = sum(each.sampled_tokens for each in trajectories)
+        whole = sum(len(sequence.ids) for each in trajectories for sequence in each.sequences)
+        self.token_counts.update(generated=generated, prompt=whole - generated)
         return trajectories
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        self.trajectories["train"] = []
+        super().on_train_batch_start(batch, batch_idx)
+
+    def on_validation_epoch_start(self) -> None:
+        self.trajectories["val"] = []
+        super().on_validation_epoch_start()
 
     def evaluate(self, batch: Batch[Prompt]) -> None:
         self._play(batch, 1, 0.0, derive_seed(Purpose.VALIDATION, batch.index))
 
     def _play(self, batch: Batch[Prompt], samples: int, temperature: float, seed: Seed) -> list[Trajectory]:
-        rules = self.generation_rules(self.rules.max_new_tokens, temperature)
-        most_tokens = min(filter(None, (self.max_episode_tokens, super().max_row_length())), default=None)
-        agent = ModelAgent(self.sampler, self.chat, rules, most_tokens, self.rerender_history)
-        occasion = Occasion(seed, self.ranks, self._trainer_state(), self._log_metric)
-        trajectories = self.player.play(agent, batch.examples, samples, occasion)
+        with self.clock.timing("sampling"):
+            agent = self.agent(self.generation_rules(None, temperature))
+        trajectories = self.player.play(agent, batch.examples, samples, self.occasion(seed))
+        kept = self.trajectories["train" if self.trainer.training else "val"]
+        first_row = kept[-1].row + 1 if kept else 0
+        kept += [replace(each, row=first_row + each.row) for each in trajectories]
         values = per_sample(trajectories, bool(self.player.environments))
         for name, each in (values | (spreads(values) if self.trainer.training else {})).items():
             self.record(name, each)
         return trajectories
-
-    def _log_metric(self, name: str, value: float) -> None:
-        self.record(f"graders/{name}", value)
-
-    def _trainer_state(self) -> TrainerState:
-        if self.trainer.state.fn != "fit":
-            return TrainerState(self.global_step)
-        steps = total_steps(self.trainer)
-        epoch = self.global_step / self.trainer.num_training_batches
-        return TrainerState(self.global_step, int(steps) if math.isfinite(steps) else -1, epoch)

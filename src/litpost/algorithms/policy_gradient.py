@@ -103,10 +103,12 @@ class PolicyGradientModule(OnlineModule):
             self.overlong.ramp <= self.rules.max_new_tokens,
             f"overlong's ramp of {self.overlong.ramp} tokens is longer than max_new_tokens.",
         )
+        self._compared: list[tuple[Sequence[Experience], Tensor]] = []
         if kl_beta:
             self.keep_reference(reference)
 
     def experiences(self, trajectories: list[Trajectory]) -> list[Experience]:
+        self._compared = []
         penalties = [
             self.overlong(max(each.turn_lengths, default=0), each.finished, self.rules.max_new_tokens)
             for each in trajectories
@@ -130,6 +132,7 @@ class PolicyGradientModule(OnlineModule):
                     is_trained,
                     each.turn_lengths,
                     each.turn_scores,
+                    {"sampler_log_probs": each.sampler_log_probs},
                 )
             )
         return experiences
@@ -154,10 +157,16 @@ class PolicyGradientModule(OnlineModule):
         The packs are those trained on, so equal weights round alike. In a single pass, the first update
         runs on the policy that sampled, and needs no record of it.
         """
+
+        def timed(pack: Pack[Experience], is_off_policy: bool) -> dict[str, Tensor]:
+            self.current_pack = pack
+            with self.clock.timing("measuring"):
+                return read(pack, is_off_policy=is_off_policy)
+
         found = []
         for number, update in enumerate(first_pass):
             is_off_policy = number > 0 or self.passes > 1
-            for pack, arrays in measured(update.packs, partial(read, is_off_policy=is_off_policy)):
+            for pack, arrays in measured(update.packs, partial(timed, is_off_policy=is_off_policy)):
                 for name, values in arrays.items():
                     parts = values.cpu().split(pack.tokens_per_item)
                     found += [
@@ -180,7 +189,18 @@ class PolicyGradientModule(OnlineModule):
     def actions(self, pack: Pack[Experience], log_probs: Tensor) -> Actions:
         is_measured = "old_log_probs" in pack.items[0].per_token
         old_log_probs = joined(pack, "old_log_probs") if is_measured else log_probs.detach()
+        self.record("sampler_error", (old_log_probs - joined(pack, "sampler_log_probs")).abs().exp())
+        self._compared.append((pack.items, old_log_probs))
         return Actions(log_probs, old_log_probs, joined(pack, "advantages"), pack.tokens_per_item)
+
+    def worst_disagreement(self) -> tuple[float, NDArray[np.float32], NDArray[np.float32]]:
+        """Of this rank's samples in the step: the largest sampler error, and both log-probabilities there."""
+        found = [(0.0, np.zeros(1, np.float32), np.zeros(1, np.float32))]
+        for items, log_probs in self._compared:
+            for item, own in zip(items, log_probs.cpu().split([each.length for each in items]), strict=True):
+                sampled = item.per_token["sampler_log_probs"]
+                found.append((float(np.exp(np.abs(own.numpy() - sampled)).mean()), sampled, own.numpy()))
+        return max(found, key=lambda each: each[0])
 
     def policy_term(self, actions: Actions, added: Tensor | float = 0.0) -> Term:
         """The policy loss, with `added` on each token."""

@@ -4,7 +4,7 @@ import math
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Timer, WeightAveraging
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.strategies import (
     DDPStrategy,
     DeepSpeedStrategy,
@@ -18,6 +18,7 @@ from litpost.cluster.strategies import ShardedStrategy
 from litpost.data import Batch, ChatData
 from litpost.distributed import Ranks
 from litpost.errors import UsageError, require
+from litpost.graders import TrainerState
 
 COMPUTE_TYPES = {
     "32-true": torch.float32,
@@ -88,7 +89,8 @@ def check_trainer(trainer: Trainer) -> None:
         (trainer.gradient_clip_val or 0) >= 0, "gradient_clip_val must not be negative. 0 switches it off."
     )
     require(
-        trainer.val_check_interval == 1 or "validation" in data_of(trainer).sources,
+        # Lightning sets no such attribute for an interval of time.
+        getattr(trainer, "val_check_interval", None) == 1 or "validation" in data_of(trainer).sources,
         "val_check_interval cannot apply: there is no validation data.",
     )
     if trainer.precision == "bf16-true":
@@ -112,10 +114,16 @@ def total_steps(trainer: Trainer) -> float:
     return math.inf if steps < 0 else steps
 
 
-def run_length(trainer: Trainer) -> list[float]:
-    """The most steps and the most seconds that the run may take."""
-    durations = [each._duration for each in trainer.callbacks if isinstance(each, Timer)]  # type: ignore[attr-defined]
-    return [total_steps(trainer), min(filter(None, durations), default=math.inf)]
+def is_logged_step(trainer: Trainer) -> bool:
+    is_last = trainer.should_stop or trainer.global_step >= total_steps(trainer)
+    return is_last or trainer.global_step % (trainer.log_every_n_steps or math.inf) == 0  # type: ignore[attr-defined]
+
+
+def grader_state(trainer: Trainer) -> TrainerState:
+    if trainer.state.fn != "fit":
+        return TrainerState(trainer.global_step)
+    steps, epoch = total_steps(trainer), trainer.global_step / trainer.num_training_batches
+    return TrainerState(trainer.global_step, int(steps) if math.isfinite(steps) else -1, epoch)
 
 
 def batches_of_run(trainer: Trainer) -> list[Batch]:

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, Timer
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_info
 
-from litpost.algorithms.trainer_settings import ranks_of, run_length, weight_averagers
+from litpost.algorithms.trainer_settings import ranks_of, total_steps, weight_averagers
 from litpost.callbacks import stopping
 from litpost.callbacks.claims import claim, release
+from litpost.callbacks.tokens import TokenCounter
 from litpost.callbacks.triggers import Interval, Mode, Monitor
 from litpost.checkpoints.choice import STATE_KEY, best_scores, checkpoint_to_resume, ranked
 from litpost.checkpoints.files import AtomicCheckpointIO, check_plain, remove_unfinished
@@ -125,13 +126,13 @@ class RunCheckpoint(ModelCheckpoint):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._cleanup is None:
             return
-        step, length, ended_within = self._saved_step, run_length(trainer), self._state["ended_within"]
+        step, length, ended_within = self._saved_step, _run_length(trainer), self._state["ended_within"]
         require(
             step or not (trainer.global_step or getattr(pl_module, "is_mid_run", False)),
             f"The module was part-way through a fit, and {self.folder.path} has no checkpoint of that. "
             "Build the module and the trainer again.",
         )
-        has_ended = ended_within and all(now <= then for now, then in zip(length, ended_within, strict=True))
+        has_ended = ended_within and all(now <= then for now, then in zip(length, ended_within, strict=False))
         require(
             ended_within or step <= length[0],
             f"The unfinished run in {self.folder.path} is at step {step}, past the {length[0]} given.",
@@ -140,7 +141,8 @@ class RunCheckpoint(ModelCheckpoint):
             trainer.should_stop = True
             for averaging in weight_averagers(trainer):  # It would have at the end, which is now skipped.
                 averaging.on_train_end(trainer, pl_module)
-            more = "steps" if length[1] == math.inf else "steps or time"
+            limits = zip(("time", "tokens"), length[1:], strict=True)
+            more = " or ".join(["steps", *(name for name, limit in limits if limit < math.inf)])
             how = "stopped early" if has_ended and step < ended_within[0] else "finished"
             rank_zero_info(
                 f"The run in {self.folder.path} {how} at step {step}. Give it more {more} to go on."
@@ -180,11 +182,11 @@ class RunCheckpoint(ModelCheckpoint):
             stopping.stop(trainer, self.folder.path, reasons, self.requeue)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._is_validated = not trainer.sanity_checking
+        self._is_validated = trainer.global_step > 0 and not trainer.sanity_checking
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._cleanup is not None and trainer.global_step > self._first_step:
-            self._state["ended_within"] = run_length(trainer)
+            self._state["ended_within"] = _run_length(trainer)
             self._save(trainer, latest=True)
             if trainer.is_global_zero:  # Or it would stop the next, longer run.
                 (self.folder.path / stopping.EXIT_FILE).unlink(missing_ok=True)
@@ -244,3 +246,14 @@ class RunCheckpoint(ModelCheckpoint):
             self._cleanup = None
 
     on_exception = teardown
+
+
+def _run_length(trainer: Trainer) -> list[float]:
+    """The most steps, seconds and tokens that the run may take."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    durations = [each._duration for each in callbacks if isinstance(each, Timer)]
+    budgets = [each.budget for each in callbacks if isinstance(each, TokenCounter)]
+    return [
+        total_steps(trainer),
+        *(min(filter(None, each), default=math.inf) for each in (durations, budgets)),
+    ]

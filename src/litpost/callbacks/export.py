@@ -110,10 +110,9 @@ class ExportModel(Callback):
             self.interval.restart_clock()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._is_on and self.metric and not trainer.sanity_checking:
-            if (value := trainer.strategy.broadcast(self.metric.read(trainer))) is None:
-                raise self.metric.missing(trainer)
-            if (score := merit(value, self.metric.mode)) > self._best:
+        if self._is_on and self.metric and trainer.global_step and not trainer.sanity_checking:
+            score = merit(self.metric.agreed(trainer), self.metric.mode)
+            if score > self._best:
                 self._export(trainer, _BEST, self.merge)
                 self._best = score
 

@@ -17,6 +17,8 @@ _DIRECTIONS = {
     "reward": "max",
     "accuracy": "max",
     "margin": "max",
+    "success": "max",
+    "pass": "max",
 }
 
 
@@ -69,7 +71,9 @@ class Monitor:
             f"monitor takes a name like val/loss or train/reward; got {name!r}.",
         )
         self.name = name
-        self.mode: str = mode or _DIRECTIONS.get(name.partition("/")[2].partition("/")[0], "")
+        is_share = {"failed", "unscored"} & set(name.split("/"))
+        parts = () if is_share else (each.partition("_at_")[0] for each in name.split("/")[1:])
+        self.mode: str = mode or next(filter(None, map(_DIRECTIONS.get, parts)), "")
         require(self.mode, f"Say whether {name} should be low or high: set mode to min or max.")
         require_choice("mode", self.mode, ("min", "max"))
 
@@ -81,6 +85,12 @@ class Monitor:
 
     def read(self, trainer: Trainer) -> float | None:
         return float(trainer.callback_metrics[self.name]) if self.name in trainer.callback_metrics else None
+
+    def agreed(self, trainer: Trainer) -> float:
+        """The first rank's value. All must call it."""
+        if (value := trainer.strategy.broadcast(self.read(trainer))) is None:
+            raise self.missing(trainer)
+        return value
 
     def missing(self, trainer: Trainer) -> UsageError:
         names = ", ".join(

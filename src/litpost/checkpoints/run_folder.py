@@ -106,3 +106,9 @@ def _job_note(job: str | None) -> str:
 def _owner(folder: Path) -> str:
     path = folder / _OWNER
     return path.read_text(encoding="utf-8") if path.exists() else ""
+
+
+def set_aside(path: Path) -> None:
+    """Keeps what an earlier run wrote there, for a run that starts anew in the same folder."""
+    if path.exists():
+        path.rename(path.with_stem(f"{path.stem}-earlier-{path.stat().st_mtime_ns}"))

@@ -13,6 +13,7 @@ COMMANDS = {
     "fit": ("training", "train a model and export it, or continue a run"),
     "validate": ("training", "score a model on the validation data"),
     "evaluate": ("evaluate", "compare models and baselines, with graders or an environment"),
+    "report": ("report", "write one HTML page about some runs"),
     "submit": ("submit", "queue a fit on a Slurm cluster"),
     "export": ("export", "write a run or a checkpoint as a Transformers model"),
 }

@@ -1,7 +1,6 @@
 """`litpost evaluate`."""
 
 import inspect
-import json
 import math
 import sys
 from pathlib import Path
@@ -20,8 +19,9 @@ from litpost.cli.messages import explain, refuse_unknown
 from litpost.cli.training import plain_errors
 from litpost.data import ChatData
 from litpost.errors import UsageError, printable, require
-from litpost.evaluation import Evaluation, Evaluator
-from litpost.rollout import Trajectory
+from litpost.evaluation import Evaluator
+from litpost.rollout.records import json_lines
+from litpost.rollout.scoring import Evaluation
 
 # A training config's temperature is for exploring. Evaluation is greedy, as validation is, unless told.
 _SHARED_WITH_TRAINING = set(inspect.signature(Evaluator).parameters) - {"temperature", "samples", "data"}
@@ -49,10 +49,7 @@ def run(arguments: list[str]) -> None:
             results[model] = evaluator(model, on_progress=lambda done, total: _say(model, done, total))  # noqa: B023
             if output:
                 with Path(output).open("a", encoding="utf-8") as file:
-                    file.writelines(
-                        json.dumps(_record(model, each), default=str) + "\n"
-                        for each in results[model].trajectories
-                    )
+                    file.writelines(json_lines(results[model].trajectories, model=model))
     console = Console()
     Console(width=max(console.width, 40 + sum(len(name) + 3 for name in results))).print(_table(results))
 
@@ -102,20 +99,6 @@ def _inline(argument: str, configs: dict[str, Any]) -> str:
 
 def _say(model: str, done: int, total: int) -> None:
     print(f"{printable(model)}: {done} of {total} rows", file=sys.stderr, flush=True)
-
-
-def _record(model: str, each: Trajectory) -> dict[str, Any]:
-    def number(value: float) -> float | None:
-        return None if math.isnan(value) else float(value)
-
-    grades = {
-        name: {"score": number(grade), "reasoning": grade.reasoning, "error": grade.error}
-        for name, grade in each.grades.items()
-    }
-    plain = {
-        name: getattr(each, name) for name in ("row", "sample", "messages", "metrics", "extras", "error")
-    }
-    return {"model": model, "reward": number(each.reward), "grades": grades} | plain
 
 
 def _table(results: dict[str, Evaluation]) -> Table:

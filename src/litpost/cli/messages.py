@@ -7,8 +7,8 @@ from difflib import get_close_matches
 
 from lightning.pytorch import Trainer
 
+from litpost import callbacks
 from litpost.algorithms import PostTrainingModule
-from litpost.callbacks import ExportModel, RunCheckpoint
 from litpost.data import ChatData
 from litpost.environments import Environment
 from litpost.errors import UsageError, require
@@ -16,6 +16,7 @@ from litpost.evaluation import Evaluator
 from litpost.graders import Grader
 from litpost.graders.judges.models import JudgeModel
 from litpost.objectives import Advantages, Averaging, Overlong, PolicyLoss, PreferenceLoss, Schedule
+from litpost.tracking.loggers import RunLogger
 
 _KEY = re.compile(r'Parser key "([^"]+)":\s*')
 _SCAFFOLDING = re.compile(
@@ -91,8 +92,8 @@ def _reworded(problem: str, message: str) -> str:
 _ROOTS = (
     Trainer,
     ChatData,
-    RunCheckpoint,
-    ExportModel,
+    *(getattr(callbacks, name) for name in callbacks.__all__),
+    RunLogger,
     PostTrainingModule,
     Grader,
     Environment,

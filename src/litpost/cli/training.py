@@ -6,8 +6,9 @@ import signal
 import sys
 import warnings
 from argparse import ArgumentError
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +20,29 @@ from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.utilities import rank_zero
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from litpost.algorithms import DPO, KTO, PostTrainingModule
+from litpost.algorithms import DPO, KTO, OnlineModule, PostTrainingModule
 from litpost.algorithms.trainer_settings import check_strategy
-from litpost.callbacks import ExportModel, RunCheckpoint, StepProgress
+from litpost.callbacks import (
+    Evaluate,
+    ExportModel,
+    HardwareMonitor,
+    RolloutLog,
+    RunCheckpoint,
+    StepProgress,
+    TokenCounter,
+)
 from litpost.checkpoints.files import AtomicCheckpointIO
 from litpost.checkpoints.run_folder import is_config_of_a_run
 from litpost.checkpoints.settings import NOT_SAVED
 from litpost.cli.config_files import check_config_files
 from litpost.cli.launchers import fit_to_launcher
 from litpost.cli.messages import explain
-from litpost.cli.outputs import RunFiles, RunLogger, ValidateAtEnd
+from litpost.cli.outputs import RunFiles, ValidationSummary
 from litpost.cluster.strategies import ShardedStrategy
 from litpost.data import ChatData
 from litpost.errors import UsageError, require, require_local
-from litpost.hardware import default_precision
+from litpost.hardware import default_precision, is_out_of_memory
+from litpost.tracking import CSV, TensorBoard
 
 
 def run(arguments: list[str]) -> None:
@@ -53,6 +63,12 @@ def plain_errors() -> Iterator[None]:
                 "The run's disk is full. Its checkpoints are intact: make room, and run again."
             ) from error
         raise UsageError(explain(error)) from error
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UsageError(
+            "\n".join([str(error), *getattr(error, "__notes__", ["Memory ran out."])])
+        ) from error
 
 
 class TrainingCLI(LightningCLI):
@@ -129,21 +145,33 @@ class TrainingCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings = self._get(self.config_init, "trainer")
-        given = settings.callbacks or []
-        callbacks: list[Callback] = [*given] if isinstance(given, list) else [given]
+        callbacks = _listed(settings.callbacks or [])
         is_fit = self.subcommand == "fit" and not settings.fast_dev_run
-        defaults = [
+        can_validate = "validation" in self.datamodule.sources and settings.limit_val_batches != 0
+        defaults: list[tuple[Callable[[], Callback], type, bool]] = [
             (StepProgress, ProgressBar, settings.enable_progress_bar is not False),
             (ExportModel, ExportModel, is_fit),
             (RunCheckpoint, RunCheckpoint, is_fit and settings.enable_checkpointing is not False),
+            (partial(Evaluate, at_start=False), Evaluate, is_fit and can_validate),
+            (TokenCounter, TokenCounter, is_fit),
+            (HardwareMonitor, HardwareMonitor, is_logged := is_fit and settings.logger is not False),
+            (
+                partial(RolloutLog, console=False),
+                RolloutLog,
+                is_logged and isinstance(self.model, OnlineModule),
+            ),
         ]
         for default, kind, is_wanted in defaults:
             if is_wanted and not any(isinstance(each, kind) for each in callbacks):
                 callbacks.append(default())
         if is_fit:
-            callbacks += [RunFiles(self.dumped(skip_none=False)), ValidateAtEnd()]
-        if settings.logger in (None, True):
-            kwargs["logger"] = is_fit and RunLogger()
+            callbacks += [RunFiles(self.dumped(skip_none=False)), ValidationSummary()]
+        if is_logged:
+            loggers = [TensorBoard()] if settings.logger in (None, True) else _listed(settings.logger)
+            # The report reads the CSV, whichever other loggers there are.
+            kwargs["logger"] = loggers + ([] if any(isinstance(each, CSV) for each in loggers) else [CSV()])
+        elif settings.logger in (None, True):
+            kwargs["logger"] = False
         kwargs |= fit_to_launcher(settings.devices, settings.num_nodes)
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
@@ -155,3 +183,7 @@ class TrainingCLI(LightningCLI):
             "The actor would be compared with itself, and every reward would be 0. Set model.reference to "
             "the model that it started from, or keep that as the actor and give the run's ckpt_path.",
         )
+
+
+def _listed(given: Any) -> list[Any]:
+    return [*given] if isinstance(given, list | tuple) else [given]

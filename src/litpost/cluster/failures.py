@@ -60,6 +60,8 @@ class FailTogether(Callback):
         with suppress(dist.DistError):
             failure = self._store.compare_set(self._first_key, "", failure).decode()
             self._store.multi_set(self._keys, [failure] * len(self._keys))
+            if trainer.is_global_zero:  # The store ends with this process.
+                self._store.wait([f"{key} heard" for key in self._keys], timedelta(seconds=GRACE_SECONDS))
         self._stop_watching()
         # A broken connection is only the echo of the first error.
         if not self._first_failure.endswith(printable(summary)) and self._first_failure:
@@ -79,10 +81,11 @@ class FailTogether(Callback):
             try:
                 store.wait([self._own_key], _FOREVER)
                 self._first_failure = store.get(self._own_key).decode()
+                store.set(f"{self._own_key} heard", "")
             except dist.DistStoreError:  # Timed out.
                 continue
             except dist.DistError:
-                self._first_failure = "Rank 0 has died."
+                self._first_failure = self._first_failure or "Rank 0 has died."
             break
         if not self._is_over.wait(GRACE_SECONDS):
             print(f"litpost: error: {self._first_failure}", file=sys.stderr, flush=True)

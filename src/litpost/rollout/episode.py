@@ -28,6 +28,7 @@ class Episode:
         self.prompt = prompt
         self.trajectory = Trajectory(row, sample, list(as_turns(prompt.content, "user")))
         self.opening = self.context = list(self.trajectory.messages)
+        self.trajectory.opening = len(self.opening)
         self.news: int | None = None
         self.tools: Tools = None
         self.environment: Environment | None = None
@@ -57,7 +58,7 @@ class Episode:
 
         def apply() -> None:
             self.opening, self.context, self.trajectory.messages = (list(messages) for _ in range(3))
-            self.tools = tools
+            self.tools, self.trajectory.opening = tools, len(messages)
 
         return apply
 

@@ -1,9 +1,11 @@
 """Play, grade, gather."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from lightning.pytorch.utilities import rank_zero_warn
 
@@ -17,6 +19,7 @@ from litpost.environments.factory import EnvironmentFactory, EnvironmentSource
 from litpost.errors import UsageError, printable, require, require_between, require_count
 from litpost.graders import Grader, Panel, TrainerState
 from litpost.graders.interface import GraderFunction
+from litpost.graders.panel import DEFAULT_TIMEOUT
 from litpost.rollout.agents import Agent
 from litpost.rollout.episode import Episode, call_together
 from litpost.rollout.trajectory import Trajectory
@@ -37,6 +40,7 @@ class Occasion:
     ranks: Ranks = Ranks()  # noqa: RUF009
     state: TrainerState = TrainerState()  # noqa: RUF009
     log_metric: Callable[[str, float], None] = lambda name, value: None
+    timing: Callable[[str], AbstractContextManager[Any]] = nullcontext
 
 
 class Player:
@@ -50,6 +54,7 @@ class Player:
         max_turns: int | None,
         timeout: float,
         max_failures: float,
+        needs_reward: bool = True,
     ) -> None:
         require(
             max_turns is None or environment is not None, "max_turns cannot apply without an environment."
@@ -61,12 +66,23 @@ class Player:
         require_count("max_turns", self.max_turns)
         has_reward = self.graders.weights or (environment is not None and type(environment) is not Tools)
         require(
-            has_reward,
+            has_reward or not needs_reward,
             "Nothing would give a reward: set graders with some weight, or an environment that scores.",
         )
         self._reads_calls = False
         self.timeout = timeout
         self.max_failures = max_failures
+
+    @classmethod
+    def ungraded(cls) -> Self:
+        """Samples one reply, and gives it no reward."""
+        return cls(None, None, None, None, DEFAULT_TIMEOUT, max_failures=1, needs_reward=False)
+
+    def tolerant(self) -> Self:
+        """The same player, which counts failures and never stops for them."""
+        player = copy.copy(self)
+        player.max_failures = 1
+        return player
 
     def encode(self, row: Row, chat: ChatFormat | None) -> Prompt:
         """An environment may write the opening itself. A scripted agent has no `chat`."""
@@ -96,8 +112,10 @@ class Player:
         )
         episodes = [Episode(row, sample, prompts[row]) for row, sample in places]
         try:
-            self._take_turns(agent, episodes, occasion.seed)
-            self._grade([each for each in episodes if not each.trajectory.error], prompts, occasion)
+            with occasion.timing("environment" if self.environments else "sampling"):
+                self._take_turns(agent, episodes, occasion)
+            with occasion.timing("grading"):
+                self._grade([each for each in episodes if not each.trajectory.error], prompts, occasion)
         finally:
             if self.environments:
                 call_together(episodes, Episode.close, self.timeout)
@@ -108,14 +126,16 @@ class Player:
         self._account_for_failures(trajectories, prompts)
         return trajectories
 
-    def _take_turns(self, agent: Agent, episodes: list[Episode], seed: Seed) -> None:
+    def _take_turns(self, agent: Agent, episodes: list[Episode], occasion: Occasion) -> None:
+        seed = occasion.seed
         if factory := self.environments:
             call_together(episodes, lambda episode: episode.open(factory, seed), self.timeout)
         with agent.session(len(episodes)):
             for turn in range(self.max_turns):
                 if not (live := [each for each in episodes if each.is_live]):
                     break
-                agent.act(live, seed, turn, turn == self.max_turns - 1)
+                with occasion.timing("sampling"):
+                    agent.act(live, seed, turn, turn == self.max_turns - 1)
                 live = [each for each in live if each.is_live]
                 for episode in live:
                     episode.trajectory.turn_scores.append(0.0)
@@ -148,7 +168,8 @@ class Player:
                 float(total),
             )
             # With no graders, an episode that never scored has earned 0. Tools alone never score.
-            earned_nothing = not self.graders.weights and not isinstance(episode.environment, Tools)
+            can_score = episode.environment is not None and not isinstance(episode.environment, Tools)
+            earned_nothing = can_score and not self.graders.weights
             if not total.error and (episode.was_scored or earned_nothing):
                 record.reward = sum(record.turn_scores) + (0.0 if math.isnan(total) else float(total))
 

@@ -21,6 +21,7 @@ class Trajectory:
         row: The prompt's place in its batch.
         sample: Which of that prompt's samples this is.
         messages: The whole conversation.
+        opening: How many of those came before the model's first turn.
         sequences: The ids that were read and sampled, never re-tokenised text. The sampled ones are trained.
         sampler_log_probs: One for each sampled token.
         turn_lengths: The tokens sampled in each turn.
@@ -37,6 +38,7 @@ class Trajectory:
     row: int
     sample: int
     messages: list[Message] = field(default_factory=list)
+    opening: int = 0
     sequences: list[TokenSequence] = field(default_factory=list)
     sampler_log_probs: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
     turn_lengths: list[int] = field(default_factory=list)

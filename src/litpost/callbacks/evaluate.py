@@ -1,0 +1,132 @@
+"""Validation before, during and after a run, with any graders or environment."""
+
+import re
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from litpost.algorithms import OnlineModule
+from litpost.algorithms.trainer_settings import data_of, total_steps
+from litpost.callbacks.triggers import Interval
+from litpost.data.rows import as_prompt_row
+from litpost.environments.factory import EnvironmentSource
+from litpost.errors import require, require_count
+from litpost.graders import Grader
+from litpost.graders.interface import GraderFunction
+from litpost.graders.panel import DEFAULT_TIMEOUT
+from litpost.rollout import Player
+from litpost.rollout.scoring import Scoring
+
+
+class Evaluate(Callback):
+    """Validates before the first update, at an interval and after the last, besides when the trainer does.
+
+    With graders, an environment or several samples, each validation also plays its rows, as `val/NAME/`.
+
+    Args:
+        every_n_train_steps: After each multiple of this step.
+        every_fraction: Each time this fraction of the run is done.
+        at_start: Before the first update.
+        graders: By default, the algorithm's own.
+        grader_weights: The reward is the sum of the scores times these.
+        environment: By default the algorithm's own, unless `graders` are given.
+        samples: For each row. Above 1, pass@k is logged for the powers of two up to it, and for it.
+        temperature: Defaults to 0 for one sample, and to 1 for more.
+        max_new_tokens: Defaults to the algorithm's, or to 256.
+        max_turns: In `environment`.
+        pass_reward: The least reward that passes, where there is no environment's `success`.
+        name: Of its metrics.
+    """
+
+    def __init__(
+        self,
+        every_n_train_steps: int | None = None,
+        every_fraction: float | None = None,
+        at_start: bool = True,
+        graders: list[Grader | GraderFunction] | None = None,
+        grader_weights: list[float] | None = None,
+        environment: EnvironmentSource | None = None,
+        samples: int = 1,
+        temperature: float | None = None,
+        max_new_tokens: int | None = None,
+        max_turns: int | None = None,
+        pass_reward: float = 1.0,
+        name: str = "eval",
+    ) -> None:
+        require_count("samples", samples)
+        require(re.fullmatch(r"[\w-]+", name), f"name may hold only letters, digits, _ and -; got {name!r}.")
+        require(samples == 1 or temperature != 0, "Greedy samples are all alike: set a temperature above 0.")
+        self.interval, self.at_start, self.name = (
+            Interval(every_n_train_steps, every_fraction),
+            at_start,
+            name,
+        )
+        has_own = graders is not None or environment is not None
+        require(
+            has_own or (grader_weights, max_turns) == (None, None),
+            "grader_weights and max_turns need graders or an environment.",
+        )
+        self.own_player = (
+            Player(graders, grader_weights, environment, max_turns, DEFAULT_TIMEOUT, 1) if has_own else None
+        )
+        self.plays = has_own or (samples, temperature, max_new_tokens) != (1, None, None)
+        self.samples, self.max_new_tokens, self.pass_reward = samples, max_new_tokens, pass_reward
+        self.temperature = float(samples > 1) if temperature is None else temperature
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        data = data_of(trainer)
+        require(
+            "validation" in data.sources and trainer.limit_val_batches,
+            "Evaluate cannot apply: there is no validation data.",
+        )
+        names = [each.name for each in _all(trainer) if each.plays]
+        require(len(set(names)) == len(names), "Give each Evaluate that samples a name of its own.")
+        # Last, to know of a stop that any other callback asks for.
+        trainer.callbacks = sorted(trainer.callbacks, key=lambda each: isinstance(each, Evaluate))  # type: ignore[attr-defined]
+        if not self.plays:
+            return
+        require(
+            self.own_player or isinstance(pl_module, OnlineModule),
+            "Evaluate needs graders or an environment to sample for.",
+        )
+        require(not pl_module.trains_classifier, "Evaluate cannot sample: a reward model writes no text.")
+        self._player = player = self.own_player or pl_module.player.tolerant()
+        self._rules = pl_module.generation_rules(self.max_new_tokens, self.temperature)
+        chat, room = data.chat_format(pl_module.chat), self._rules.room_for_prompt(pl_module.context_length)
+        self._prompts: Any = data.prepared(
+            "validation", lambda row: player.encode(as_prompt_row(row), chat), room
+        )
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.interval.start(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if not trainer.global_step and self is next((each for each in _all(trainer) if each.at_start), None):
+            # Lightning has no call for this: it is what its own loop does after a step.
+            trainer.validating = True
+            trainer.fit_loop.epoch_loop.val_loop.run()
+            trainer.training = True
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        if (
+            trainer.should_stop
+            or trainer.global_step >= total_steps(trainer)
+            or self.interval.is_due(trainer)
+        ):
+            pl_module.request_validation()
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.plays and not trainer.sanity_checking:
+            scoring = Scoring(
+                self.samples, data_of(trainer).validation_batch_size, self.pass_reward, pl_module.occasion(())
+            )
+            self._player.graders.place(trainer.strategy.root_device, pl_module.runners.dtype)
+            metrics = scoring.of(self._player, pl_module.agent(self._rules), self._prompts).metrics
+            named = {
+                f"val/{self.name}/{name}": value for name, value in metrics.items() if name != "episodes"
+            }
+            pl_module.log_dict(named, batch_size=1, sync_dist=True)
+
+
+def _all(trainer: Trainer) -> list[Evaluate]:
+    return [each for each in trainer.callbacks if isinstance(each, Evaluate)]  # type: ignore[attr-defined]
