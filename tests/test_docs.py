@@ -10,7 +10,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from litpost import callbacks, graders, tracking
+from litpost.algorithms import memory
 from litpost.environments import SQLEnvironment
+from litpost.models.reactive import ReactiveConfig
 from litpost.objectives import Overlong
 from tests.support import (
     assert_close_in_norm,
@@ -113,13 +115,22 @@ GRADERS = [
         (["tracking"], tracking.MLflow),
         (["tracking"], tracking.WandB),
         (["sql"], SQLEnvironment),
-        *((["graders", "judges"], kind) for kind in (*GRADERS, graders.Endpoint, graders.LocalModel)),
+        *((["mrl"], kind) for kind in (memory.Stage, *memory.MRL.__mro__[:3])),
+        *(
+            (["memory", "training"], getattr(memory, name))
+            for name in memory.__all__
+            if name not in ("MRL", "Stage")
+        ),
+        (["memory"], ReactiveConfig),
+        *((["graders", "judges", "mrl"], kind) for kind in (*GRADERS, graders.Endpoint, graders.LocalModel)),
     ],
 )
 def test_every_option_of_a_part_is_documented(pages, kind):
     text = "".join((ROOT / f"docs/{page}.md").read_text(encoding="utf-8") for page in pages)
     assert [
-        name for name in inspect.signature(kind).parameters if not re.search(rf"\b{name}[`:=,)]", text)
+        name
+        for name in inspect.signature(kind).parameters
+        if name != "kwargs" and not re.search(rf"\b{name}[`:=,)]", text)
     ] == []
 
 

@@ -4,24 +4,51 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from litpost.algorithms import DPO, GRPO, GSPO, KTO, PPO, SFT, EnvGRPO, RewardModeling
+    from litpost.algorithms import (
+        DPO,
+        GRPO,
+        GSPO,
+        KTO,
+        MRL,
+        PPO,
+        SFT,
+        Autoregressive,
+        EnvGRPO,
+        JointLM,
+        MaskedLM,
+        MemoryAware,
+        MemoryPretraining,
+        RewardModeling,
+        Stage,
+    )
     from litpost.data import ChatData
     from litpost.errors import RunStopped, UsageError
     from litpost.evaluation import Evaluator
+    from litpost.models.reactive import ReactiveModel
     from litpost.report import history, plot_reward
+    from litpost.sampling.reactive import ReactiveChat
 
 __all__ = [
     "DPO",
     "GRPO",
     "GSPO",
     "KTO",
+    "MRL",
     "PPO",
     "SFT",
+    "Autoregressive",
     "ChatData",
     "EnvGRPO",
     "Evaluator",
+    "JointLM",
+    "MaskedLM",
+    "MemoryAware",
+    "MemoryPretraining",
+    "ReactiveChat",
+    "ReactiveModel",
     "RewardModeling",
     "RunStopped",
+    "Stage",
     "UsageError",
     "history",
     "plot_reward",
@@ -31,6 +58,8 @@ __all__ = [
 _HOMES = dict.fromkeys(__all__, "algorithms") | {
     "ChatData": "data",
     "Evaluator": "evaluation",
+    "ReactiveChat": "sampling.reactive",
+    "ReactiveModel": "models.reactive",
     "RunStopped": "errors",
     "UsageError": "errors",
     "history": "report",

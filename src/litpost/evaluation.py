@@ -96,7 +96,9 @@ class Evaluator:
         """`model` is a Hub name, a folder, a loaded model, or one of the environment's baselines."""
         agent, prompts = self._prepare(model, tokenizer)
         self.player.graders.place(self.device, self.dtype)
-        return self.scoring.of(self.player, agent, prompts, on_progress)
+        evaluation = self.scoring.of(self.player, agent, prompts, on_progress)
+        evaluation.require_some_success()
+        return evaluation
 
     def _prepare(self, model: ModelSource, tokenizer: TokenizerSource | None) -> tuple[Agent, list[Prompt]]:
         agent: Agent

@@ -22,6 +22,8 @@ class Purpose(IntEnum):
     RESAMPLING = 5
     NEW_WEIGHTS = 6
     DROPOUT = 7
+    MASKS = 8
+    RESETS = 9
 
 
 def run_seed() -> int:

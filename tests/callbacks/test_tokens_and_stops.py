@@ -6,11 +6,11 @@ import lightning as L
 import pytest
 
 from litpost import UsageError, history
-from litpost.callbacks import StopEarly, TokenCounter
+from litpost.callbacks import Evaluate, StopEarly, TokenCounter
 from litpost.callbacks.triggers import Monitor
 from litpost.tracking import CSV
 from tests.processes import on_ranks
-from tests.runs import STEPS, run, run_until
+from tests.runs import STEPS, names_in, run, run_until
 from tests.support import PLAIN_SGD, fit, grpo, odd_levels_only, pairs, prompts, sft, uneven_chats
 from tests.tiny import tiny_tokenizer
 
@@ -147,6 +147,21 @@ def test_patience_is_not_renewed_by_a_resume():
     values = [1.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0]
     judged("val/reward", values, lambda **settings: run_until(4, **settings))
     assert judged("val/reward", values).module.trainer.global_step == 5
+
+
+def test_a_stopped_run_has_its_last_step_logged_and_new_patience_with_more_steps():
+    def last_logged(steps):
+        callbacks = [Evaluate(1), StopEarly(patience=2, min_delta=9), StopEarly(target=0)]
+        run(steps=steps, callbacks=callbacks, data={"validation": uneven_chats(2)}, logger=CSV())
+        return history("run")["train/loss"].dropna().index.tolist()
+
+    assert last_logged(20) == [3] and last_logged(30) == [3, 5]
+
+
+def test_a_metric_that_is_not_there_costs_no_step():
+    with pytest.raises(UsageError, match="no metric 'val/reward'"):
+        run(callbacks=[StopEarly("val/reward")], data={"validation": uneven_chats(2)})
+    assert names_in("run/checkpoints") == ["step_000002.ckpt"]
 
 
 def test_a_training_metric_is_judged_by_its_mean_also_across_a_resume():

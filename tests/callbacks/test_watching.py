@@ -15,6 +15,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch.callbacks import EMAWeightAveraging
 from lightning.pytorch.strategies import ModelParallelStrategy
 from rich.console import Console
 
@@ -75,6 +76,53 @@ def test_the_first_validation_is_of_the_untrained_model_and_is_nobodys_best():
 def test_a_run_that_stops_early_is_validated_at_its_end():
     logged(callbacks=[Evaluate(), StopEarly("train/loss", target=100, every_n_train_steps=3)])
     assert steps_of("val/loss") == [0, 3]
+
+
+def out_after_the_start(completions, trainer_state):
+    return [1 / (not trainer_state.global_step)] * len(completions)
+
+
+@pytest.mark.parametrize("name", ["sft", "grpo"])
+def test_an_outage_in_the_last_validation_loses_no_step(name):
+    options = {"graders": [out_after_the_start]}
+    given = (
+        {"options": options, "callbacks": [Evaluate()]}
+        if name == "grpo"
+        else {"callbacks": [Evaluate(max_new_tokens=2, **options)]}
+    )
+    with pytest.warns(UserWarning, match="A call failed for 3 of 3 samples"):
+        logged(name, steps=1, **given)
+    assert history("run")["val/failed" if name == "grpo" else "val/eval/failed"].tolist() == [0, 1]
+    assert names_in("run/checkpoints") == ["step_000001.ckpt"]
+
+
+def test_an_evaluation_has_the_weights_and_the_rows_of_its_validation():
+    callbacks = [Evaluate(2, temperature=0.0), EMAWeightAveraging(decay=0.999)]
+    logged(
+        "grpo",
+        options={"lr": 0.1},
+        callbacks=callbacks,
+        data={"validation_batch_size": 2},
+        limit_val_batches=1,
+    )
+    frame = history("run")
+    assert frame["val/eval/reward"].dropna().tolist() == pytest.approx(frame["val/reward"].dropna().tolist())
+    assert len(records("eval", 4)) == 2
+
+
+def test_a_prompt_too_long_to_sample_after_is_named_or_skipped():
+    rows = [*uneven_chats(2), {"messages": chat("Hi", "Yes", "x" * 900, "y")}]
+    with pytest.raises(
+        UsageError, match="Evaluate cannot sample, with max_new_tokens=256: validation data, row 3"
+    ):
+        logged(callbacks=[Evaluate(graders=[low_ids])], data={"validation": rows})
+    with pytest.warns(UserWarning, match="1 of 3 rows were skipped"):
+        logged(
+            callbacks=[Evaluate(graders=[low_ids])],
+            data={"validation": rows, "long_rows": "truncate"},
+            steps=1,
+        )
+    assert len(records("eval", 1)) == 2
 
 
 def noisy(completions, **_):
@@ -288,6 +336,8 @@ def test_a_monitor_that_fails_does_not_stop_training(monkeypatch):
         ("sft", lambda: [RolloutLog()], "SFT samples nothing"),
         ("reward", lambda: [GenerateSamples()], "writes no text"),
         ("sft", lambda: [GenerateSamples([" "])], "cannot use a prompt: its prompt is empty"),
+        ("sft", lambda: [GenerateSamples(["x" * 2000])], "and max_new_tokens leaves"),
+        ("sft", lambda: [Evaluate(pass_reward=0.5)], "something to sample for"),
         ("sft", lambda: [GenerateSamples(), GenerateSamples()], "only one GenerateSamples"),
         ("sft", lambda: [Evaluate(samples=4)], "needs graders or an environment"),
         ("grpo", lambda: [Evaluate(samples=4), Evaluate(samples=2)], "a name of its own"),

@@ -51,7 +51,11 @@ def test_the_script_asks_for_what_was_given_and_nothing_is_written(dry_run):
     assert set(Path().iterdir()) == before
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/**/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    sorted({*ROOT.glob("configs/**/*.yaml")} - {ROOT / "configs/memory/model.yaml"}),
+    ids=lambda path: path.stem,
+)
 def test_the_script_holds_the_whole_config(path, dry_run):
     extra = [
         "--trainer.callbacks+=RunCheckpoint",

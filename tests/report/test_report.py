@@ -20,7 +20,7 @@ from litpost.report import write_report
 from litpost.report.charts import COLOURS, draw
 from litpost.tracking import CSV, TensorBoard
 from tests.runs import run
-from tests.support import prompts
+from tests.support import prompts, uneven_chats
 
 MARKUP = """</td></table><script>document.title='taken'</script><img id="planted" src=x> {{ 7 * 7 }} &amp;"""
 
@@ -109,11 +109,24 @@ def test_the_history_and_the_reward_plot_hold_what_was_logged():
     frame = package.history("run")
     assert frame.index.tolist() == list(range(6))
     assert frame["train/reward"][1:].tolist() == trained.series("train/reward")
-    line, dots, *_ = package.plot_reward("run").axes[0].lines
+    line, dots, *_ = (figure := package.plot_reward("run")).axes[0].lines
+    assert figure._repr_png_().startswith(b"\x89PNG")
     assert line.get_xydata().tolist() == [
         [step + 1, each] for step, each in enumerate(trained.series("train/reward"))
     ]
     assert dots.get_xydata().tolist() == [[0, frame["val/reward"][0]], [5, frame["val/reward"][5]]]
+
+
+def test_other_data_other_metrics_and_a_breakdown_are_shown():
+    for folder, count in (("a", 4), ("b", 5)):
+        logged("sft", folder, data={"train": uneven_chats(count)}, steps=2)
+    Path("b/logs/metrics.csv").write_text(
+        "step,train/loss,train/seconds/step,mine,test/loss\n1,3,1,1,1\n2,nan,1,2,2\n"
+    )
+    page = Page(write_report("a", "b").read_text(encoding="utf-8"))
+    assert "data.train.digest" in page.texts["differing"]
+    assert "In b, train/loss is not finite at step 2" in page.texts["summary"]
+    assert {"mine by step", "test/loss by step"} <= {each.get("alt") for _, each in page.elements}
 
 
 @given(st.integers(0, 99_999))

@@ -44,9 +44,10 @@ def test_a_healthy_run_is_told_nothing(module):
 
 def test_a_kl_that_runs_away_is_told_from_one_that_is_high_or_noisy():
     def found(values):
-        return dict(problems([{"kl": each} for each in values]))
+        return dict(problems([{"kl": each} for each in values[-WINDOW:]], values[0]))
 
-    assert "rose from 0.1 to 0.85" in found([0.05 * step for step in range(20)])["kl"]
+    assert "risen from 0 to 0.85" in found([0.05 * step for step in range(20)])["kl"]
+    assert "kl" in found([0.01 * 1.02**step for step in range(300)])
     assert (
         found([2.0] * 20) == found([1e-5 * 1.3**step for step in range(20)]) == found([math.nan] * 20) == {}
     )

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from litpost import history
 from litpost.callbacks import Evaluate, GenerateSamples, RunCheckpoint, TokenCounter
 from litpost.tracking import CSV, MLflow, TensorBoard, WandB, log_figure
 from tests.processes import on_ranks, wait_until
-from tests.runs import AtStep, contents, run, run_until
+from tests.runs import AtStep, contents, names_in, run, run_until
 from tests.support import prompts
 from tests.tracking.readers import from_mlflow, from_tensorboard, from_wandb
 
@@ -136,6 +137,35 @@ def test_each_run_of_a_process_has_its_own_database():
         assert from_mlflow(f"sqlite:///{folder}/logs/mlflow.db")[1].info.run_name == folder
 
 
+def odd(completions):
+    return [1.0] * len(completions)
+
+
+odd.__name__ = "正确"
+
+
+def stop_in_an_odd_folder():
+    stopping = partial(run_until, 2)
+    watched(MLflow(tags={"api_key": "SECRET"}), stopping, folder="runs/5%25 why?", options={"graders": [odd]})
+
+
+def test_odd_names_and_a_moved_folder_lose_nothing():
+    on_ranks(1, stop_in_an_odd_folder)
+    assert names_in("runs") == ["5%25 why?"]
+    Path("runs/5%25 why?").rename("moved")
+    watched(MLflow(), folder="moved", options={"graders": [odd]})
+    assert names_in("runs") == [] and b"SECRET" not in Path("moved/logs/mlflow.db").read_bytes()
+    scalars, tracked, client = from_mlflow("sqlite:///moved/logs/mlflow.db")
+    assert scalars["train/reward/_6b63__786e_"] == [(step, 1) for step in STEPS]
+    assert_has_media(client, tracked)
+
+
+def test_a_resume_in_another_store_starts_a_run_there():
+    run_until(2, logger=MLflow())
+    run(logger=MLflow(tracking_uri=f"sqlite:///{Path.cwd()}/other.db"), log_every_n_steps=1)
+    assert [step for step, _ in from_mlflow("sqlite:///other.db")[0]["train/loss"]] == [3, 4, 5]
+
+
 def on_two():
     found = watched([TensorBoard(), CSV(), MLflow()], devices=2, strategy="ddp")
     del found.module
@@ -150,7 +180,7 @@ def test_two_ranks_write_one_run():
 
 
 def test_a_finished_run_is_left_alone_and_a_cut_line_is_no_harm():
-    watched([TensorBoard(), CSV()], lambda *args, **more: run_until(2, *args, **more))
+    watched([TensorBoard(), CSV()], partial(run_until, 2))
     with Path("run/logs/metrics.csv").open("a") as file:
         file.write("3,0.")
     assert history("run").index.tolist() == [0, 1, 2]
@@ -212,7 +242,7 @@ def test_a_server_gets_the_run_and_training_outlives_it(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with mlflow_server() as (url, send):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", url)
-        watched(MLflow(), lambda *args, **more: run_until(2, *args, **more))
+        watched(MLflow(), partial(run_until, 2))
         assert from_mlflow(url)[1].info.status == "KILLED"
         watched(MLflow())
         expected = watched(False, folder="unbroken")

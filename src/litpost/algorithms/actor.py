@@ -30,6 +30,7 @@ from litpost.models.card import Provenance
 from litpost.models.export import export
 from litpost.models.loading import ModelSource, TokenizerSource, lasting_name
 from litpost.models.lora import adapted_layers, adapter_of
+from litpost.models.reactive import ReactiveModel
 from litpost.models.roles import LoraSettings, load_reference, load_trainable
 from litpost.models.runners import BackboneT
 from litpost.models.sharding import Shards
@@ -54,6 +55,7 @@ class ActorModule(LightningModule):
     """
 
     trains_classifier: ClassVar[bool] = False
+    is_reactive: ClassVar[bool] = False
     takes_ratios: ClassVar[bool] = False
     # A resume compares these by what they load or build, or lets them change.
     uncompared_options: ClassVar[frozenset[str]] = frozenset(
@@ -79,8 +81,14 @@ class ActorModule(LightningModule):
         )
         if micro_batch_tokens is not None:
             require_count("micro_batch_tokens", micro_batch_tokens)
+        require(not (lora and self.is_reactive), "lora cannot apply to a reactive model.")
         self.actor = load_trainable(
             actor, "backbone" if self.trains_classifier else "actor", lora, self.trains_classifier
+        )
+        require(
+            isinstance(self.actor, ReactiveModel) or not self.is_reactive,
+            f"{type(self).__name__} trains a reactive model, not a {type(self.actor).__name__}. "
+            "Make one with python -m litpost.models.reactive.",
         )
         self.has_adapter = bool(adapted_layers(self.actor))
         if self.has_adapter and adapter_of(self.actor)[1].lora_dropout and not dropout:
@@ -180,6 +188,11 @@ class ActorModule(LightningModule):
         models = [each for each in (*self.children(), self.reference) if isinstance(each, PreTrainedModel)]
         return min(filter(None, map(context_length, models)), default=None)
 
+    @property
+    def conversation_limit(self) -> int | None:
+        """A reactive model's context holds one interaction, and it takes any number."""
+        return None if self.is_reactive else self.context_length
+
     def max_row_length(self) -> int | None:
         return self.context_length
 
@@ -193,7 +206,14 @@ class ActorModule(LightningModule):
         """The actor's reply to each prompt, greedy by default. Only a sharded run needs the other ranks."""
         self.runners.weights_changed()
         rules = self.generation_rules(max_new_tokens, temperature)
-        return replies(self.sampler, self.chat, prompts, rules, seed, context_length(self.actor))
+        return replies(
+            self.sampler,
+            self.chat,
+            prompts,
+            rules,
+            seed,
+            self.conversation_limit,
+        )
 
     def generation_rules(self, max_new_tokens: int | None, temperature: float) -> SamplingRules:
         limit = 256 if max_new_tokens is None else max_new_tokens
@@ -201,7 +221,7 @@ class ActorModule(LightningModule):
 
     def agent(self, rules: SamplingRules) -> ModelAgent:
         """The actor as it is now, to play episodes. With sharded weights, all ranks must ask together."""
-        return ModelAgent(self.sampler, self.chat, rules, self.context_length)
+        return ModelAgent(self.sampler, self.chat, rules, self.conversation_limit)
 
     def export(self, folder: str | PathLike, merge: bool = True) -> list[str]:
         """Write the actor for plain Transformers or, without `merge`, its adapter for peft.

@@ -115,20 +115,25 @@ class OnlineModule(PostTrainingModule):
         return replace(self.rules, max_new_tokens=limit, temperature=temperature, stop_ids=self.stop_ids)
 
     def agent(self, rules: SamplingRules) -> ModelAgent:
-        most_tokens = min(filter(None, (self.max_episode_tokens, self.context_length)), default=None)
+        most_tokens = min(filter(None, (self.max_episode_tokens, self.conversation_limit)), default=None)
         return ModelAgent(self.sampler, self.chat, rules, most_tokens, self.rerender_history)
 
     def encode(self, row: Row, chat: ChatFormat) -> Prompt:
         return self.player.encode(row, chat)
 
+    def players(self) -> list[Player]:
+        return [self.player]
+
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        require(data_of(self.trainer).long_rows != "truncate", CANNOT_TRUNCATE_PROMPTS)
-        self.player.graders.place(self.trainer.strategy.root_device, self.runners.dtype)
+        require(self.is_reactive or data_of(self.trainer).long_rows != "truncate", CANNOT_TRUNCATE_PROMPTS)
+        for player in self.players():
+            player.graders.place(self.trainer.strategy.root_device, self.runners.dtype)
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
-        self.player.graders.place(torch.device("cpu"), torch.float32)
+        for player in self.players():
+            player.graders.place(torch.device("cpu"), torch.float32)
 
     def max_row_length(self) -> int | None:
         return self.rules.room_for_prompt(self.context_length)
@@ -159,7 +164,10 @@ class OnlineModule(PostTrainingModule):
     def _play(self, batch: Batch[Prompt], samples: int, temperature: float, seed: Seed) -> list[Trajectory]:
         with self.clock.timing("sampling"):
             agent = self.agent(self.generation_rules(None, temperature))
-        trajectories = self.player.play(agent, batch.examples, samples, self.occasion(seed))
+        # An outage during validation must not cost the steps before it.
+        is_tolerant = self.trainer.validating and self.trainer.state.fn == "fit" and self.global_step > 0
+        player = self.player.tolerant() if is_tolerant else self.player
+        trajectories = player.play(agent, batch.examples, samples, self.occasion(seed))
         kept = self.trajectories["train" if self.trainer.training else "val"]
         first_row = kept[-1].row + 1 if kept else 0
         kept += [replace(each, row=first_row + each.row) for each in trajectories]

@@ -29,6 +29,7 @@ class WeightGroup:
         prefix: Comes before `lr` and `grad_norm` in the names of its metrics.
         max_grad_norm: None for the trainer's.
         delay: The fraction of the run or, from 1, the steps before these train. The schedule then begins.
+        is_decayed: Whether weight decay applies, as it always does to the first group.
     """
 
     prefix: str
@@ -37,6 +38,7 @@ class WeightGroup:
     schedule: Schedule
     max_grad_norm: float | None = None
     delay: float = 0.0
+    is_decayed: bool = False
 
     def __post_init__(self) -> None:
         self.lr = float(self.lr)  # A NumPy number would not load from a checkpoint.
@@ -60,14 +62,14 @@ class WeightGroup:
 def build_optimizer(
     groups: list[WeightGroup], weight_decay: float, factory: OptimizerFactory | None
 ) -> Optimizer:
-    """Only the first group's matrices are decayed."""
+    """Only matrices are decayed."""
     require(groups[0].weights, "The actor has no trainable parameters.")
     if factory is None:
         parts = [
             {
                 "params": weights,
                 "lr": group.lr,
-                "weight_decay": weight_decay * (decays and group is groups[0]),
+                "weight_decay": weight_decay * (decays and (group.is_decayed or group is groups[0])),
             }
             for group in groups
             for decays in (True, False)
@@ -104,6 +106,12 @@ def current_rates(optimizer: Optimizer, groups: list[WeightGroup]) -> dict[Weigh
     for group, part in zip(_owners(optimizer, groups), optimizer.param_groups, strict=True):
         rates.setdefault(group, float(part["lr"]))
     return rates
+
+
+def set_rates(optimizer: Optimizer, groups: list[WeightGroup], rates: dict[str, float]) -> None:
+    """By prefix, for this step, in place of what the scheduler set. A group with none gets 0."""
+    for group, part in zip(_owners(optimizer, groups), optimizer.param_groups, strict=True):
+        part["lr"] = float(rates.get(group.prefix, 0))
 
 
 def _owners(optimizer: Optimizer, groups: list[WeightGroup]) -> list[WeightGroup]:

@@ -107,6 +107,10 @@ class PolicyGradientModule(OnlineModule):
         if kl_beta:
             self.keep_reference(reference)
 
+    @property
+    def step_passes(self) -> int:
+        return self.passes
+
     def experiences(self, trajectories: list[Trajectory]) -> list[Experience]:
         self._compared = []
         penalties = [
@@ -141,7 +145,7 @@ class PolicyGradientModule(OnlineModule):
         self, experiences: list[Experience], step: int, needed: Callable[[Experience], bool] | None = None
     ) -> list[list[Update[Experience]]]:
         planner, trained = self.planner, [each for each in experiences if each.is_trained]
-        seeds = [derive_seed(Purpose.MINIBATCHES, step, number) for number in range(self.passes)]
+        seeds = [derive_seed(Purpose.MINIBATCHES, step, number) for number in range(self.step_passes)]
         return [
             [planner.update(part, needed) for part in minibatches(trained, self.minibatch_size, seed)]
             for seed in seeds
@@ -165,7 +169,7 @@ class PolicyGradientModule(OnlineModule):
 
         found = []
         for number, update in enumerate(first_pass):
-            is_off_policy = number > 0 or self.passes > 1
+            is_off_policy = number > 0 or self.step_passes > 1
             for pack, arrays in measured(update.packs, partial(timed, is_off_policy=is_off_policy)):
                 for name, values in arrays.items():
                     parts = values.cpu().split(pack.tokens_per_item)

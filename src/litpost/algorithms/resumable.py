@@ -127,7 +127,7 @@ class ResumableModule(ActorModule):
         settings["limit_train_batches"] = str(trainer.limit_train_batches)  # 1 is not 1.0.
         for name, value in data.settings().items():
             settings |= described(f"data.{name}", value)
-        for split in ("train", "validation"):
+        for split in dict.fromkeys(("train", "validation", *data.digests)):
             settings[f"data.{split}"] = digest(data.digests.get(split))
         ends = [tokenizer.bos_token, tokenizer.eos_token]
         settings["the tokenizer"] = digest([sorted(tokenizer.get_vocab().items()), ends])

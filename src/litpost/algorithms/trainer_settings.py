@@ -114,9 +114,9 @@ def total_steps(trainer: Trainer) -> float:
     return math.inf if steps < 0 else steps
 
 
-def is_logged_step(trainer: Trainer) -> bool:
-    is_last = trainer.should_stop or trainer.global_step >= total_steps(trainer)
-    return is_last or trainer.global_step % (trainer.log_every_n_steps or math.inf) == 0  # type: ignore[attr-defined]
+def is_last_step(trainer: Trainer) -> bool:
+    is_stopping = trainer.should_stop and trainer.fit_loop._can_stop_early
+    return is_stopping or trainer.global_step >= total_steps(trainer)
 
 
 def grader_state(trainer: Trainer) -> TrainerState:

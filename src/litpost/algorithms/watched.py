@@ -1,5 +1,6 @@
 """What a module tells of itself: its metrics, its time and its settings, and when it validates."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from lightning.pytorch import Callback
 from litpost.algorithms.metrics import Means, Values
 from litpost.algorithms.phases import Clock, MemoryAdvice
 from litpost.algorithms.resumable import ResumableModule
-from litpost.algorithms.trainer_settings import grader_state, is_logged_step, total_steps
+from litpost.algorithms.trainer_settings import data_of, grader_state, total_steps
 from litpost.checkpoints.settings import Settings, readable
 from litpost.data import Batch
 from litpost.models.loading import ModelSource
@@ -47,6 +48,15 @@ class WatchedModule(ResumableModule):
         if not self._is_filling:
             self._means["train" if self.trainer.training else "val"].add(name, values)
 
+    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+        """What is logged, from the means that a step or a validation recorded."""
+        return means
+
+    def stop_early(self) -> bool:
+        """Ends the run after this step, or a curriculum's stage. False if it was ending anyway."""
+        was_going, self.trainer.should_stop = not self.trainer.should_stop, True
+        return was_going
+
     def occasion(self, seed: Seed) -> Occasion:
         """What graders are told of the run, and where their metrics and the time of a rollout go."""
 
@@ -63,7 +73,10 @@ class WatchedModule(ResumableModule):
             "micro_batch_tokens": self.pack_tokens,
         }
         models = {name: each for name, each in self._models.items() if not name.startswith("the ")}
-        return readable(models | {"base": self.base} | self.settings | run)
+        data = data_of(self.trainer)
+        rows = {f"data.{split}": source.name for split, source in data.sources.items()}
+        rows |= {f"data.{name}.digest": each[:8] for name, each in data.digests.items()}
+        return readable(models | {"base": self.base} | self.settings | rows | run)
 
     def configure_callbacks(self) -> list[Callback]:
         present = {type(each) for each in self.trainer.callbacks}  # type: ignore[attr-defined]
@@ -76,14 +89,14 @@ class WatchedModule(ResumableModule):
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         self._restore_schedule()
         self.clock.start(self.device)
-        self.token_counts = Counter()
+        self.token_counts, self._unlogged = Counter(), {}
 
     def log_step(self) -> None:
         self.clock.switch("planning")
         for phase, seconds in self.clock.seconds.items():
             self.record(f"seconds/{phase}", seconds)
         self.record("seconds/step", sum(self.clock.seconds.values()))
-        self.step_metrics = metrics = self._means["train"].collect(self.ranks)
+        self.step_metrics = metrics = self.summarise(self._means["train"].collect(self.ranks))
         tokens = self.token_counts["generated"] or self.token_counts.total()
         metrics["tokens_per_second"] = tokens / metrics["seconds/step"]
         self.log_with_step({f"train/{name}": value for name, value in metrics.items()})
@@ -100,9 +113,16 @@ class WatchedModule(ResumableModule):
         self._unlogged |= values
 
     def on_train_batch_end(self, *_: Any) -> None:
-        values, self._unlogged = self._unlogged, {}
-        if is_logged_step(self.trainer):
-            log_scalars(self.trainer, values)
+        if self.global_step % (self.trainer.log_every_n_steps or math.inf) == 0:  # type: ignore[attr-defined]
+            self._send()
+
+    def on_train_end(self) -> None:
+        self._send()  # The last step is always logged.
+
+    def _send(self) -> None:
+        if self._unlogged:
+            log_scalars(self.trainer, self._unlogged)
+        self._unlogged = {}
 
     def on_fit_end(self) -> None:
         self._restore_schedule()
@@ -124,7 +144,7 @@ class WatchedModule(ResumableModule):
 
     def on_validation_epoch_end(self) -> None:
         _set_rng_states(self._random_states)
-        metrics = self._means["val"].collect(self.ranks)
+        metrics = self.summarise(self._means["val"].collect(self.ranks))
         if self.trainer.state.fn == "fit":
             self.log("step", float(self.global_step), batch_size=1, sync_dist=True)
         for name, value in metrics.items():

@@ -191,6 +191,11 @@ class RunCheckpoint(ModelCheckpoint):
             if trainer.is_global_zero:  # Or it would stop the next, longer run.
                 (self.folder.path / stopping.EXIT_FILE).unlink(missing_ok=True)
 
+    def save_now(self, trainer: Trainer) -> None:
+        """After a step. All ranks must call it."""
+        if self._cleanup is not None and trainer.global_step > self._first_step:
+            self._save(trainer, latest=True)
+
     def _save(self, trainer: Trainer, latest: bool) -> None:
         """The best first: a resume from the latest would not judge this step again."""
         is_judged = self.metric and (self._is_validated if self.metric.name.startswith("val/") else latest)

@@ -49,7 +49,9 @@ class StopEarly(Callback):
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(monitor=self.given and self.given.name)
+        return self._generate_state_key(
+            monitor=self.given and self.given.name, has_target=self.target is not None
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return self._state
@@ -70,7 +72,10 @@ class StopEarly(Callback):
                     not self.has_interval,
                     f"An interval cannot apply: {self.metric.name} is judged at each validation.",
                 )
-            self._state = {"best": -math.inf, "waited": 0, "values": []}
+            self.on_stage_start()
+
+    def on_stage_start(self, *_: Any) -> None:
+        self._state = {"best": -math.inf, "waited": 0, "values": []}
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.interval.start(trainer)
@@ -85,7 +90,8 @@ class StopEarly(Callback):
                 self._judge(trainer, fmean(values) if values else math.nan)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.state.fn == "fit" and self._is_validated and not trainer.sanity_checking:
+        is_trained = trainer.state.fn == "fit" and trainer.global_step and not trainer.sanity_checking
+        if is_trained and self._is_validated:
             self._judge(trainer, self.metric.agreed(trainer))
 
     def _judge(self, trainer: Trainer, value: float) -> None:
@@ -99,6 +105,6 @@ class StopEarly(Callback):
             reason = f"{name} is {value:.4g}, and the target was {self.target:g}"
         elif state["waited"] >= self.patience:
             reason = f"{name} has not improved in {state['waited']} checks"
-        if reason and not trainer.should_stop:
-            trainer.should_stop = True
+            state["waited"] = 0  # For a run that is then given more steps.
+        if reason and trainer.lightning_module.stop_early():  # type: ignore[operator]
             rank_zero_info(f"Stopping early at step {trainer.global_step}: {reason}.")

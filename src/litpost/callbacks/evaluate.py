@@ -6,11 +6,15 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from litpost.algorithms import OnlineModule
-from litpost.algorithms.trainer_settings import data_of, total_steps
-from litpost.callbacks.triggers import Interval
-from litpost.data.rows import as_prompt_row
+from litpost.algorithms.trainer_settings import data_of, is_last_step
+from litpost.callbacks.periodic import start_rollouts, write_trajectories
+from litpost.callbacks.triggers import DIRECTIONS, Interval
+from litpost.data import Prompt, Row
+from litpost.data.examples import as_prompt_row
+from litpost.data.preparation import prepare
+from litpost.data.sources import renamed
 from litpost.environments.factory import EnvironmentSource
-from litpost.errors import require, require_count
+from litpost.errors import UsageError, require, require_count
 from litpost.graders import Grader
 from litpost.graders.interface import GraderFunction
 from litpost.graders.panel import DEFAULT_TIMEOUT
@@ -37,6 +41,8 @@ class Evaluate(Callback):
         pass_reward: The least reward that passes, where there is no environment's `success`.
         name: Of its metrics.
     """
+
+    needs_whole_run = True
 
     def __init__(
         self,
@@ -70,6 +76,13 @@ class Evaluate(Callback):
             Player(graders, grader_weights, environment, max_turns, DEFAULT_TIMEOUT, 1) if has_own else None
         )
         self.plays = has_own or (samples, temperature, max_new_tokens) != (1, None, None)
+        require(
+            self.plays or (pass_reward, name) == (1, "eval"),
+            "pass_reward and name need something to sample for.",
+        )
+        require(
+            name not in {"train", "val", "samples", *DIRECTIONS}, f"The name {name} is taken. Choose another."
+        )
         self.samples, self.max_new_tokens, self.pass_reward = samples, max_new_tokens, pass_reward
         self.temperature = float(samples > 1) if temperature is None else temperature
 
@@ -92,13 +105,24 @@ class Evaluate(Callback):
         require(not pl_module.trains_classifier, "Evaluate cannot sample: a reward model writes no text.")
         self._player = player = self.own_player or pl_module.player.tolerant()
         self._rules = pl_module.generation_rules(self.max_new_tokens, self.temperature)
-        chat, room = data.chat_format(pl_module.chat), self._rules.room_for_prompt(pl_module.context_length)
-        self._prompts: Any = data.prepared(
-            "validation", lambda row: player.encode(as_prompt_row(row), chat), room
+        chat, room = (
+            data.chat_format(pl_module.chat),
+            self._rules.room_for_prompt(pl_module.conversation_limit),
         )
+
+        def encode(row: Row) -> Prompt:
+            return player.encode(as_prompt_row(renamed(row, data.columns)), chat)
+
+        try:
+            long_rows = "error" if data.long_rows == "error" else "skip"
+            self._prompts: Any = prepare(data.sources["validation"], encode, room, data.bad_rows, long_rows)
+        except UsageError as error:
+            limit = self._rules.max_new_tokens
+            raise UsageError(f"Evaluate cannot sample, with max_new_tokens={limit}: {error}") from error
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.interval.start(trainer)
+        start_rollouts(trainer, [self.name] * self.plays)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
         if not trainer.global_step and self is next((each for each in _all(trainer) if each.at_start), None):
@@ -108,24 +132,27 @@ class Evaluate(Callback):
             trainer.training = True
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
-        if (
-            trainer.should_stop
-            or trainer.global_step >= total_steps(trainer)
-            or self.interval.is_due(trainer)
-        ):
+        if is_last_step(trainer) or self.interval.is_due(trainer):
             pl_module.request_validation()
 
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if self.plays and not trainer.sanity_checking:
-            scoring = Scoring(
-                self.samples, data_of(trainer).validation_batch_size, self.pass_reward, pl_module.occasion(())
-            )
-            self._player.graders.place(trainer.strategy.root_device, pl_module.runners.dtype)
-            metrics = scoring.of(self._player, pl_module.agent(self._rules), self._prompts).metrics
-            named = {
-                f"val/{self.name}/{name}": value for name, value in metrics.items() if name != "episodes"
-            }
-            pl_module.log_dict(named, batch_size=1, sync_dist=True)
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: Any, _: Any, batch: Any, batch_idx: int, *__: Any
+    ) -> None:
+        """Within validation, where `WeightAveraging` has its weights in place."""
+        if batch_idx or not self.plays or trainer.sanity_checking:
+            return
+        size = data_of(trainer).validation_batch_size
+        scoring = Scoring(self.samples, size, self.pass_reward, pl_module.occasion(()))
+        self._player.graders.place(trainer.strategy.root_device, pl_module.runners.dtype)
+        prompts = self._prompts[: int(trainer.num_val_batches[0]) * size]
+        evaluation = scoring.of(self._player, pl_module.agent(self._rules), prompts)
+        if not trainer.global_step:  # Later, an outage must not cost the steps before it.
+            evaluation.require_some_success()
+        if trainer.state.fn == "fit":
+            write_trajectories(trainer, self.name, evaluation.trajectories)
+        for name, value in evaluation.metrics.items():
+            if name != "episodes":
+                pl_module.record(f"{self.name}/{name}", value)
 
 
 def _all(trainer: Trainer) -> list[Evaluate]:

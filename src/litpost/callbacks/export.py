@@ -34,6 +34,8 @@ class ExportModel(Callback):
         private: Upload only to a private repository.
     """
 
+    needs_whole_run = True
+
     def __init__(
         self,
         every_n_train_steps: int | None = None,

@@ -25,6 +25,8 @@ class HardwareMonitor(Callback):
         every_n_seconds: The time between two readings.
     """
 
+    needs_whole_run = True
+
     def __init__(self, every_n_seconds: float = 10.0) -> None:
         require(every_n_seconds > 0, f"every_n_seconds must be above 0; got {every_n_seconds}.")
         self.every_n_seconds = every_n_seconds

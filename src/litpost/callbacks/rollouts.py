@@ -57,11 +57,7 @@ class RolloutLog(Periodic):
             self.act_once(trainer, pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if (
-            trainer.state.fn == "fit"
-            and not trainer.sanity_checking
-            and not getattr(trainer, "fast_dev_run", False)
-        ):
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
             write_trajectories(trainer, "val", pl_module.trajectories["val"])
 
     def act(self, trainer: Trainer, module: Any) -> None:

@@ -17,7 +17,7 @@ from litpost.callbacks.periodic import Periodic, write_trajectories
 from litpost.conversations import message_text
 from litpost.data import Prompt
 from litpost.data.chat import Message
-from litpost.data.rows import as_prompt_row
+from litpost.data.examples import as_prompt_row
 from litpost.data.sources import renamed
 from litpost.errors import RowError, UsageError, require, require_count
 from litpost.rollout import Player, Trajectory
@@ -68,18 +68,24 @@ class GenerateSamples(Periodic):
         require(
             not pl_module.trains_classifier, "GenerateSamples cannot apply: a reward model writes no text."
         )
-        plays = self.prompts is None and isinstance(pl_module, OnlineModule)
+        plays = self.prompts is None and isinstance(pl_module, OnlineModule) and not pl_module.is_reactive
         self._player = pl_module.player.tolerant() if plays else Player.ungraded()
         self._rules = pl_module.generation_rules(self.max_new_tokens, self.temperature)
         try:
             given = [self._player.encode({"prompt": each}, pl_module.chat) for each in self.prompts or ()]
         except RowError as error:
             raise UsageError(f"GenerateSamples cannot use a prompt: {error}.") from None
-        self._prompts = given or list(islice(self._from_data(trainer, pl_module), self.count))
+        room = self._rules.room_for_prompt(pl_module.conversation_limit) or math.inf
+        longest = max((each.length for each in given), default=0)
+        require(
+            longest <= room,
+            f"A prompt of GenerateSamples has {longest} tokens, and max_new_tokens leaves {room}.",
+        )
+        self._prompts = given or list(islice(self._from_data(trainer, pl_module, room), self.count))
         require(self._prompts, "GenerateSamples found no row with a prompt. Give it prompts of its own.")
 
-    def _from_data(self, trainer: Trainer, module: Any) -> Iterator[Prompt]:
-        data, room = data_of(trainer), self._rules.room_for_prompt(module.context_length) or math.inf
+    def _from_data(self, trainer: Trainer, module: Any, room: float) -> Iterator[Prompt]:
+        data = data_of(trainer)
         source = data.sources.get("validation") or data.sources["train"]
         for _, record in islice(source.records(), _MOST_TRIED * self.count):
             with suppress(RowError):

@@ -19,6 +19,8 @@ class TokenCounter(Callback):
         counting: Which tokens the budget is of.
     """
 
+    needs_whole_run = True
+
     def __init__(
         self, budget: int | None = None, counting: Literal["prompt", "generated", "trained"] = "trained"
     ) -> None:

@@ -11,7 +11,7 @@ from litpost.algorithms.trainer_settings import data_of, total_steps
 from litpost.errors import UsageError, require, require_choice, require_count
 
 Mode = Literal["min", "max"]
-_DIRECTIONS = {
+DIRECTIONS = {
     "loss": "min",
     "squared_error": "min",
     "reward": "max",
@@ -73,7 +73,7 @@ class Monitor:
         self.name = name
         is_share = {"failed", "unscored"} & set(name.split("/"))
         parts = () if is_share else (each.partition("_at_")[0] for each in name.split("/")[1:])
-        self.mode: str = mode or next(filter(None, map(_DIRECTIONS.get, parts)), "")
+        self.mode: str = mode or next(filter(None, map(DIRECTIONS.get, parts)), "")
         require(self.mode, f"Say whether {name} should be low or high: set mode to min or max.")
         require_choice("mode", self.mode, ("min", "max"))
 
@@ -89,6 +89,8 @@ class Monitor:
     def agreed(self, trainer: Trainer) -> float:
         """The first rank's value. All must call it."""
         if (value := trainer.strategy.broadcast(self.read(trainer))) is None:
+            for each in trainer.checkpoint_callbacks:  # So that the mistake costs no steps.
+                getattr(each, "save_now", lambda _: None)(trainer)
             raise self.missing(trainer)
         return value
 

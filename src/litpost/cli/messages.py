@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from lightning.pytorch import Trainer
 
 from litpost import callbacks
-from litpost.algorithms import PostTrainingModule
+from litpost.algorithms import PostTrainingModule, Stage
 from litpost.data import ChatData
 from litpost.environments import Environment
 from litpost.errors import UsageError, require
@@ -95,6 +95,7 @@ _ROOTS = (
     *(getattr(callbacks, name) for name in callbacks.__all__),
     RunLogger,
     PostTrainingModule,
+    Stage,
     Grader,
     Environment,
     Evaluator,

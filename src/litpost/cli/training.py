@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import re
 import signal
 import sys
 import warnings
@@ -64,6 +65,8 @@ def plain_errors() -> Iterator[None]:
             ) from error
         raise UsageError(explain(error)) from error
     except (RuntimeError, MemoryError) as error:
+        if twice := re.match(r"Found more than one stateful callback of type `(\w+)`", str(error)):
+            raise UsageError(f"trainer.callbacks has two of {twice[1]}. Join them in one.") from error
         if not is_out_of_memory(error):
             raise
         raise UsageError(

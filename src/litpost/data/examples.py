@@ -1,11 +1,13 @@
 """Tokenised rows: what to imitate, and what to sample replies to."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 from litpost.data.chat import ChatFormat
 from litpost.data.exchanges import Exchange
-from litpost.data.rows import Content, Row, no_layout, prompt_in, tools_in
+from litpost.data.interactions import as_messages, interactions_in
+from litpost.data.rows import Content, Row, has, messages_in, no_layout, prompt_in, tools_in
 from litpost.data.sequences import Ids, TokenSequence
 from litpost.errors import RowError, UsageError
 
@@ -57,11 +59,15 @@ class Demonstration:
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """Something to sample replies to, and the row's other columns for the graders."""
+    """Something to sample replies to, and the row's other columns for the graders.
+
+    `memory` is a reactive model's, from which it answers `ids`.
+    """
 
     ids: Ids
     content: Content
     columns: Row
+    memory: Any = None
 
     @classmethod
     def from_row(cls, row: Row, chat: ChatFormat) -> Self:
@@ -81,3 +87,26 @@ class Prompt:
 
     def truncated(self, max_length: int) -> Self:
         raise UsageError(CANNOT_TRUNCATE_PROMPTS)
+
+
+def as_prompt_row(row: Row) -> Row:
+    """A conversation or a pair without its last reply, which graders get as `completion`."""
+    if has(row, "query", "answer") and not has(row, "prompt"):
+        interactions = interactions_in(row)
+        row = {
+            **row,
+            **interactions[-1],
+            "messages": [each for turn in interactions for each in as_messages(turn)],
+        }
+    name = "messages" if has(row, "messages") else "chosen"
+    if has(row, "prompt") or not isinstance(row.get(name), list | tuple):
+        reply = row.get(name)
+        reply = (
+            reply[-1].get("content")
+            if isinstance(reply, list | tuple) and reply and isinstance(reply[-1], Mapping)
+            else reply
+        )
+        return {"completion": reply, **row} if reply else row
+    *prompt, last = messages_in(row, name)
+    is_reply = prompt and last["role"] == "assistant"
+    return {"completion": last["content"], **row, "prompt": prompt} if is_reply else row

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, Literal, Protocol, TypeVar, runtime_checkable
 
 from lightning.pytorch import LightningDataModule
@@ -29,6 +30,14 @@ class RowEncoder(Protocol):
     def encode(self, row: Row, chat: ChatFormat) -> Any: ...
 
     def max_row_length(self) -> int | None: ...
+
+
+@runtime_checkable
+class RowKeeper(Protocol):
+    """An algorithm that chooses each step's rows itself. Its batches only count the steps."""
+
+    def prepare_rows(self, data: "ChatData", splits: list[str]) -> dict[str, int]:
+        """The number of steps in each split."""
 
 
 class Batch(Generic[ExampleT]):
@@ -56,7 +65,7 @@ class Batches:
     """
 
     def __init__(
-        self, examples: list[Example], size: int, shuffle: bool = False, step: Callable[[], int] | None = None
+        self, examples: list[Any], size: int, shuffle: bool = False, step: Callable[[], int] | None = None
     ) -> None:
         self.examples = examples
         self.size = size
@@ -85,6 +94,15 @@ class Batches:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+
+class _Counting(Batches):
+    def __init__(self, steps: int) -> None:
+        super().__init__([], 1)
+        self.steps = steps
+
+    def __len__(self) -> int:
+        return self.steps
 
 
 class ChatData(LightningDataModule):
@@ -140,6 +158,7 @@ class ChatData(LightningDataModule):
         self.validation_batch_size = validation_batch_size
         self.examples: dict[str, list[Example]] = {}
         self.digests: dict[str, str] = {}
+        self._steps: dict[str, int] = {}
 
     def settings(self) -> dict[str, Any]:
         """Those that decide what is trained on. `digests` stands for the rows."""
@@ -162,31 +181,43 @@ class ChatData(LightningDataModule):
         if not isinstance(module, RowEncoder):
             raise UsageError("ChatData needs a litpost module: trainer.fit(module, datamodule=data).")
         chat = self.chat_format(module.chat)
-        self.digests = {}
-        self.examples = {
-            split: self.prepared(split, lambda row: module.encode(row, chat), module.max_row_length())
-            for split in self.sources
-            if split in (needed, "validation")
-        }
+        splits = [split for split in self.sources if split in (needed, "validation")]
+        self.examples, self.digests, self._steps = {}, {}, {}
+        if isinstance(module, RowKeeper):
+            self._steps = module.prepare_rows(self, splits)
+        else:
+            encode, room = partial(module.encode, chat=chat), module.max_row_length()
+            self.examples = {split: self.prepared(split, encode, room) for split in splits}
 
-    def prepared(self, split: str, encode: Callable[[Row], Example], room: int | None) -> list[Example]:
-        """`room` is the longest row that the model takes."""
+    def prepared(
+        self,
+        split: str,
+        encode: Callable[[Row], ExampleT],
+        room: int | None,
+        source: Source | None = None,
+        name: str | None = None,
+    ) -> list[ExampleT]:
+        """`room` is the longest row that the model takes. A resume compares the rows under `name`."""
         digest, limit = RowDigest(), min(filter(None, (self.max_length, room)), default=None)
 
-        def noted(row: Row) -> Example:
+        def noted(row: Row) -> Any:
             digest.add(row)
             return encode(renamed(row, self.columns))
 
-        examples = prepare(self.sources[split], noted, limit, self.bad_rows, self.long_rows)
-        self.digests[split] = str(digest)
+        examples: Any = prepare(source or self.sources[split], noted, limit, self.bad_rows, self.long_rows)
+        self.digests[name or split] = str(digest)
         return examples
 
     def train_dataloader(self) -> Batches:
         trainer = self.trainer
         assert trainer is not None
+        if self._steps:
+            return _Counting(self._steps["train"])
         return Batches(self.examples["train"], self.batch_size, self.shuffle, lambda: trainer.global_step)
 
     def val_dataloader(self) -> Batches:
         # Having no validation data is no mistake, and an empty source has been refused already.
         warnings.filterwarnings("ignore", f"Total length of `{Batches.__name__}` across ranks is zero")
+        if "validation" in self._steps:
+            return _Counting(self._steps["validation"])
         return Batches(self.examples.get("validation", []), self.validation_batch_size)

@@ -58,7 +58,7 @@ def prepare(
         raise UsageError(bad.report(total, "cannot be used. Fix them, or set bad_rows: skip."))
     if long.count and long_rows == "error":
         advice = (
-            "Set long_rows: skip or (for SFT, DPO and KTO) truncate, "
+            "Set long_rows: skip or (unless rows are prompts or are scored) truncate, "
             "or raise max_length if the model's context allows."
         )
         raise UsageError(long.report(total, f"are too long; the longest has {longest}. {advice}"))

@@ -61,16 +61,6 @@ def prompt_in(row: Row) -> Content:
     return messages
 
 
-def as_prompt_row(row: Row) -> Row:
-    """A conversation or a pair without its last reply, which graders get as `completion`."""
-    name = "messages" if has(row, "messages") else "chosen"
-    if has(row, "prompt") or not isinstance(row.get(name), list | tuple):
-        return row
-    *prompt, reply = messages_in(row, name)
-    is_reply = prompt and reply["role"] == "assistant"
-    return {"completion": reply["content"], **row, "prompt": prompt} if is_reply else row
-
-
 def without_reasoning(text: str) -> str:
     """What follows a thinking block, which the template may have opened. An unclosed one leaves nothing."""
     return text.rpartition("</think>")[2].partition("<think>")[0].strip()

@@ -10,6 +10,7 @@ from litpost.graders.maths import MathEquivalence
 from litpost.graders.panel import Combined, Panel
 from litpost.graders.remote import Remote
 from litpost.graders.reward_model import RewardModel
+from litpost.graders.similarity import Similarity
 
 __all__ = [
     "AnswerRelevancy",
@@ -32,6 +33,7 @@ __all__ = [
     "Regex",
     "Remote",
     "RewardModel",
+    "Similarity",
     "TemplatedJudge",
     "TrainerState",
 ]

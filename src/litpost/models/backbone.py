@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from litpost.data import Pack
 from litpost.models.attention import run_backbone, use_custom_attention
+from litpost.models.roles import refuse_reactive
 from litpost.models.routes import Route, find_route
 from litpost.models.sharding import Shards
 from litpost.models.tree_attention import TreeAttention
@@ -40,6 +41,7 @@ class Backbone:
         shards: Shards | None = None,
         route: Route | None = None,
     ) -> None:
+        refuse_reactive(source)
         self.source = source
         self._casts = dtype if isinstance(dtype, Casts) else Casts(dtype)
         self.dtype = self._casts.dtype

@@ -30,7 +30,7 @@ def write_card(provenance: Provenance, kind: str, staging: Path, folder: Path) -
     (staging / _RECORD).write_text(record + "\n", encoding="utf-8")
     if (folder / _CARD).exists() and not _is_ours(folder / _CARD):
         return
-    library = "peft" if "Peft" in kind else "transformers"
+    library = "peft" if "Peft" in kind else "transformers" if kind.startswith("Auto") else "litpost"
     metadata = {
         "library_name": library,
         "pipeline_tag": "text-classification" if "Classification" in kind else "text-generation",

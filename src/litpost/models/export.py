@@ -15,6 +15,7 @@ from litpost.models.card import Provenance, write_card
 from litpost.models.loading import is_classifier
 from litpost.models.lora import adapted_layers, save_adapter
 from litpost.models.merging import merged_copy
+from litpost.models.reactive import ReactiveModel
 
 _STAGING = ".export-"
 
@@ -45,7 +46,12 @@ def export(
                 save_adapter(model, staging)
             save_text_files(model, tokenizer, stop_ids, Path(staging))
             task = "SequenceClassification" if is_classifier(model) else "CausalLM"
-            write_card(provenance, f"Auto{'' if merge else 'Peft'}ModelFor{task}", Path(staging), folder)
+            kind = (
+                "ReactiveModel"
+                if isinstance(model, ReactiveModel)
+                else f"Auto{'' if merge else 'Peft'}ModelFor{task}"
+            )
+            write_card(provenance, kind, Path(staging), folder)
             return _move(Path(staging), folder)
     except (OSError, SafetensorError) as error:
         raise UsageError(f"Cannot export to {folder}: {error}") from error

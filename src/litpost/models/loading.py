@@ -52,13 +52,13 @@ def load_model(source: ModelSource, role: str) -> PreTrainedModel:
     A loaded one is converted in place.
     """
     if isinstance(source, str | PathLike):
-        saved_as = _from_pretrained(AutoConfig.from_pretrained, source, role).architectures or [""]
+        saved_as = from_pretrained(AutoConfig.from_pretrained, source, role).architectures or [""]
         if _stops_at_weights.get():
             raise WeightsNeeded
         auto = (
             AutoModelForSequenceClassification if saved_as[0].endswith(_CLASSIFIER) else AutoModelForCausalLM
         )
-        source, report = _from_pretrained(
+        source, report = from_pretrained(
             auto.from_pretrained, source, role, dtype=torch.float32, output_loading_info=True
         )
         missing = sorted(report["missing_keys"])
@@ -97,7 +97,7 @@ def adapter_base(source: str | PathLike, role: str) -> tuple[str, bool] | None:
         path = find_adapter_config_file(name)
         return path and json.loads(Path(path).read_text(encoding="utf-8"))
 
-    if not (config := _from_pretrained(read, source, role)):
+    if not (config := from_pretrained(read, source, role)):
         return None
     require(
         config.get("base_model_name_or_path"),
@@ -120,9 +120,9 @@ def load_tokenizer(source: TokenizerSource | None, actor: ModelSource) -> PreTra
         if not isinstance(actor, str | PathLike):
             raise UsageError("The model is a loaded one, so pass its tokenizer too: tokenizer=...")
         base = adapter_base(actor, "model")  # An adapter is often saved without a tokenizer.
-        source = base[0] if base and not _from_pretrained(get_tokenizer_config, actor, "tokenizer") else actor
+        source = base[0] if base and not from_pretrained(get_tokenizer_config, actor, "tokenizer") else actor
     if isinstance(source, str | PathLike):
-        name, source = source, _from_pretrained(AutoTokenizer.from_pretrained, source, "tokenizer")
+        name, source = source, from_pretrained(AutoTokenizer.from_pretrained, source, "tokenizer")
         # Transformers builds an empty tokenizer for a folder that has only a model.
         require(
             len(source) > len(source.added_tokens_decoder) + 1,
@@ -159,7 +159,7 @@ def lasting_name(model: PreTrainedModel) -> str:
     return str(Path(name).resolve()) if name and Path(name).is_dir() else name
 
 
-def _from_pretrained(load: Callable[..., Any], source: str | PathLike, role: str, **options: Any) -> Any:
+def from_pretrained(load: Callable[..., Any], source: str | PathLike, role: str, **options: Any) -> Any:
     try:
         return load(location(source), trust_remote_code=False, **options)
     except (OSError, ValueError, SafetensorError) as error:

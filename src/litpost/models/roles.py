@@ -27,6 +27,7 @@ from litpost.models.lora import (
     unfreeze_adapter,
 )
 from litpost.models.merging import merged_copy
+from litpost.models.reactive import ReactiveModel
 from litpost.models.scalars import agree_on_padding, as_classifier, check_classifier
 
 # True, `peft.LoraConfig`'s arguments, or an adapter to continue. A `LoraConfig` itself is accepted too.
@@ -46,6 +47,7 @@ def load_trainable(
         if lora is False:
             model = merged_copy(model)
     if classifier and not is_classifier(model):
+        refuse_reactive(model)
         require(
             not adapted_layers(model),
             f"The {role}'s adapter is a language model's. Give its merged export, or set lora: false.",
@@ -130,6 +132,13 @@ def _with_its_adapter(source: Any, role: str) -> PreTrainedModel:
         f"The {role}'s adapter must be of type LoRA.",
     )
     return model
+
+
+def refuse_reactive(model: PreTrainedModel) -> None:
+    require(
+        not isinstance(model, ReactiveModel),
+        "A reactive model cannot apply here. It trains with MRL and its supervised stages.",
+    )
 
 
 def _check_kind(model: PreTrainedModel, role: str, classifier: bool) -> None:

@@ -1,5 +1,6 @@
 """Curves."""
 
+import io
 from collections.abc import Mapping, Sequence
 from os import PathLike
 
@@ -17,11 +18,17 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 _MOST_POINTS, _SMOOTHED_FROM, _FEW = 400, 30, 30
 
 
+class _ShownInNotebooks(Figure):
+    def _repr_png_(self) -> bytes:
+        self.savefig(picture := io.BytesIO(), format="png")
+        return picture.getvalue()
+
+
 def plot_reward(*runs: str | PathLike) -> Figure:
     """The reward of training as a line, and that of validation as dots."""
     histories = {str(run): history(run) for run in runs}
     require(any("train/reward" in each for each in histories.values()), "None of these runs has a reward.")
-    figure = Figure(figsize=(7, 4), layout="constrained")
+    figure = _ShownInNotebooks(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     draw(axes, list(histories.values()), "train/reward", "val/reward")
     handles = [axes.plot([], color=colour(index))[0] for index in range(len(runs))]

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 
@@ -56,7 +57,8 @@ def page(runs: Sequence[Run]) -> str:
             each for each in shown if each != "loss" or any("train/reward" not in run.history for run in runs)
         ]
     shown = shown[:_MOST_HEADLINES]
-    others = [str(name) for name in names if str(name).partition("/")[2] not in shown and "/" in str(name)]
+    headed = {"epoch", *(f"{split}/{each}" for each in shown for split in ("train", "val"))}
+    others = [str(name) for name in names if name not in headed]
     others = sorted((name for name in others if not _repeats_its_total(runs, name)), key=_place)
     constant = {name: values.pop() for name in others if len(values := _values(runs, name)) == 1}
     keys = list(dict.fromkeys(key for run in runs for key in run.settings))
@@ -102,15 +104,25 @@ def _summary(run: Run) -> dict[str, Any]:
         "metric": name,
         "steps": steps,
         "train": [trained.head(tenth).mean(), trained.tail(tenth).mean()] if len(trained) else [],
-        "val": validated.iloc[sorted({0, len(validated) - 1})].tolist() if len(validated) else [],
+        "val": dict(validated.iloc[[0, -1]].items()) if len(validated) else {},
+        "not_finite": _not_finite(run),
         "minutes": seconds.mean() * steps / 60 if len(seconds) else None,
         "tokens": int(tokens.iloc[-1]) if len(tokens) else None,
     }
 
 
+def _not_finite(run: Run) -> dict[str, int]:
+    """The first step at which each of these broke down, which no curve shows."""
+    steps = run.history.loc[series(run.history, "train/seconds/step").index]
+    broken = {name: steps.index[~np.isfinite(steps[name])] for name in ("train/loss",) if name in steps}
+    broken |= {str(name): steps.index[np.isinf(steps[name])] for name in steps if name not in broken}
+    return {name: int(found[0]) for name, found in broken.items() if len(found)}
+
+
 def _phases(run: Run) -> dict[str, float]:
     found = {name: series(run.history, f"train/seconds/{name}") for name in _PHASES}
-    means = {name: values.mean() for name, values in found.items() if len(values)}
+    steps = max(map(len, found.values()))
+    means = {name: values.sum() / steps for name, values in found.items() if len(values)}
     return {name: seconds for name, seconds in means.items() if seconds > 0.001 * sum(means.values())}
 
 

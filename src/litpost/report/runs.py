@@ -21,6 +21,7 @@ def history(run: str | PathLike) -> pd.DataFrame:
     folder = _logs(Path(run).expanduser())
     if (path := folder / "metrics.csv").exists():
         text = path.read_text(encoding="utf-8")
+        require("step" in text.partition("\n")[0].strip().split(","), f"{path} has no column of steps.")
         frame = pd.read_csv(
             io.StringIO(text[: text.rfind("\n") + 1]), float_precision="round_trip"
         )  # Whole lines.

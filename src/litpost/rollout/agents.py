@@ -83,7 +83,7 @@ class ModelAgent:
                 own_seed = (*seed, record.row, record.sample, *([turn] if turn else []))
                 limit = int(min(room, self.rules.max_new_tokens))
                 requests[episode] = Request(
-                    context, own_seed, limit, self._memories.get(episode), not is_last
+                    context, own_seed, limit, self._memories.get(episode, episode.prompt.memory), not is_last
                 )
             elif turn:
                 episode.is_live = record.finished = False

@@ -21,6 +21,10 @@ class Evaluation:
     metrics: dict[str, float]
     trajectories: list[Trajectory]
 
+    def require_some_success(self) -> None:
+        if all(each.error for each in self.trajectories):
+            raise RolloutError(f"Every sample failed. {self.trajectories[0].error}")
+
 
 @dataclass(frozen=True)
 class Scoring:
@@ -48,8 +52,6 @@ class Scoring:
             played = player.play(agent, prompts[start : start + size], self.samples, occasion)
             trajectories += [replace(each, row=start + each.row) for each in played]
             on_progress(min(start + size, len(prompts)), len(prompts))
-        if all(each.error for each in trajectories):
-            raise RolloutError(f"Every sample failed. {trajectories[0].error}")
         values = defaultdict(
             list, per_sample(trajectories, bool(player.environments)) | self._passes(trajectories)
         )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from litpost.data import ChatFormat
+from litpost.data.interactions import InteractionFormat
 from litpost.hardware import default_micro_batch_tokens
 from litpost.models import (
     LanguageModel,
@@ -16,8 +17,10 @@ from litpost.models import (
     vocabulary_size,
 )
 from litpost.models.loading import ModelSource, TokenizerSource
+from litpost.models.reactive import ReactiveModel, ReactiveRunner
 from litpost.models.roles import load_plain
 from litpost.sampling import Sampler, declared_stop_ids, sampler_for
+from litpost.sampling.reactive import ReactiveSampler
 
 
 class FrozenModel:
@@ -35,7 +38,8 @@ class FrozenModel:
             vocabulary_size=vocabulary_size(self.model),
         )
         self.stop_ids = declared_stop_ids(self.model, self.chat)
-        self.context_length = context_length(self.model)
+        # A reactive model's limit is for one interaction, not for the conversation.
+        self.context_length = None if isinstance(self.model, ReactiveModel) else context_length(self.model)
         self._runners = Runners()
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -48,4 +52,9 @@ class FrozenModel:
 
     @property
     def sampler(self) -> Sampler:
+        if isinstance(self.model, ReactiveModel):
+            return ReactiveSampler(
+                ReactiveRunner(self.model.float(), self._runners.dtype),
+                InteractionFormat(self.chat.tokenizer),
+            )
         return sampler_for(self.runner, self.chat.tokenizer, default_micro_batch_tokens(self.model.device))

@@ -9,7 +9,8 @@ from litpost.sampling.interface import SamplingRules
 
 def declared_stop_ids(model: PreTrainedModel, chat: ChatFormat) -> tuple[int, ...]:
     """Every ending that the generation config, the tokenizer or the chat template declares."""
-    declared = [model.generation_config.eos_token_id, chat.tokenizer.eos_token_id, chat.end_of_turn_id]
+    config = getattr(model, "generation_config", None)  # A reactive model has none.
+    declared = [config and config.eos_token_id, chat.tokenizer.eos_token_id, chat.end_of_turn_id]
     return tuple(dict.fromkeys(int(id_) for ids in declared if ids is not None for id_ in np.ravel(ids)))
 
 

@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import Logger, MLFlowLogger
 from litpost.checkpoints.settings import without_secrets
 from litpost.errors import printable
 
-# How long the end of a run waits for a call that does not return.
+# How long the end of a run waits while no call succeeds.
 PATIENCE_SECONDS = 30.0
 _WRITERS = ("log_metrics", "log_hyperparams", "after_save_checkpoint", "finalize")
 
@@ -51,7 +51,8 @@ class Background:
                 call()
             except Exception as error:  # The client raises its own errors, and those of all that it uses.
                 self._warn(" ".join(str(error).split()))
-            self._progress.set()
+            else:
+                self._progress.set()
         self._progress.set()
 
     def _warn(self, reason: str) -> None:

@@ -26,14 +26,16 @@ class Diagnosis(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._recent: deque[dict[str, float]] = deque(maxlen=WINDOW)
         self._said: set[str] = set()
-        self._next_plot = 0
+        self._next_plot, self._first_kl = 0, math.nan
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         metrics = pl_module.step_metrics
         if "reward" not in metrics:
             return
         self._recent.append(metrics)
-        found = dict(problems(self._recent)) if len(self._recent) == WINDOW else {}
+        if math.isnan(self._first_kl):
+            self._first_kl = metrics.get("kl", math.nan)
+        found = dict(problems(self._recent, self._first_kl)) if len(self._recent) == WINDOW else {}
         if metrics.get("sampler_error", 1) > HIGH_SAMPLER_ERROR and trainer.global_step >= self._next_plot:
             self._next_plot = trainer.global_step + _STEPS_BETWEEN_PLOTS
             _, sampler, trained = max(
@@ -54,7 +56,7 @@ class Diagnosis(Callback):
             rank_zero_warn(printable(found[name]))
 
 
-def problems(steps: Sequence[Mapping[str, float]]) -> Iterator[tuple[str, str]]:
+def problems(steps: Sequence[Mapping[str, float]], first_kl: float) -> Iterator[tuple[str, str]]:
     """A name and a message for each, from the metrics of the latest steps."""
 
     def series(name: str) -> list[float]:
@@ -82,14 +84,8 @@ def problems(steps: Sequence[Mapping[str, float]]) -> Iterator[tuple[str, str]]:
                 f"grader {name}",
                 f"{lately}, {name} gave every sample {scores.pop():g}, which teaches nothing.",
             )
-    kl, quarter = series("kl"), len(steps) // 4
-    if len(kl) == len(steps) and (late := fmean(kl[-quarter:])) > max(
-        HIGH_KL, 3 * (early := fmean(kl[:quarter]))
-    ):
-        yield (
-            "kl",
-            f"{lately}, the KL rose from {early:.2g} to {late:.2g} a token. Lower lr, or raise kl_beta.",
-        )
+    if (kl := fmean(series("kl")[-len(steps) // 4 :] or [0])) > max(HIGH_KL, 3 * first_kl):
+        yield "kl", f"The KL has risen from {first_kl:.2g} to {kl:.2g} a token. Lower lr, or raise kl_beta."
 
 
 def disagreement_figure(sampler: NDArray[np.float32], trainer: NDArray[np.float32]) -> Any:

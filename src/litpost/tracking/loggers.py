@@ -1,22 +1,15 @@
 """Loggers that write in the run folder, continue across a resume, and write nothing before training does."""
 
 import csv
-import os
-import uuid
 from abc import abstractmethod
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from lightning.pytorch.loggers import CSVLogger, Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
-from lightning_utilities import module_available
+import yaml
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from litpost.checkpoints.run_folder import set_aside
-from litpost.errors import require
-from litpost.tracking.background import Background, defer
-from litpost.tracking.provenance import write_code
 
 METRICS = "metrics.csv"
 
@@ -77,6 +70,10 @@ class RunLogger(Logger):
             inner.finalize("KILLED" if self.was_stopped else status)
 
 
+def _write_settings(folder: Path, settings: Mapping[str, Any]) -> None:
+    (folder / "hparams.yaml").write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
+
+
 class TensorBoard(RunLogger):
     """Event files in `logs/`."""
 
@@ -87,6 +84,7 @@ class TensorBoard(RunLogger):
         from torch.utils.tensorboard.summary import hparams
 
         if self.inner:
+            _write_settings(Path(self.log_dir), params)
             plain = {
                 name: each if isinstance(each, int | float) else str(each) for name, each in params.items()
             }
@@ -141,150 +139,10 @@ class _ContinuedCSV(CSVLogger):
         staged.replace(self._path)
 
     def log_hyperparams(self, params: Any = None) -> None:
-        import yaml
-
-        self._path.with_name("hparams.yaml").write_text(
-            yaml.safe_dump(params, sort_keys=False), encoding="utf-8"
-        )
+        _write_settings(self._path.parent, params)
 
     def save(self) -> None:
         pass
 
     def finalize(self, status: str) -> None:
         pass
-
-
-class _ContainedMLflow(MLFlowLogger):
-    """Lightning's makes its address the whole process's, where the next run would find it."""
-
-    @property
-    def experiment(self) -> Any:
-        client, name = self._mlflow_client, self._experiment_name
-        if self._run_id is None:
-            found = client.get_experiment_by_name(name)
-            experiment = (
-                found.experiment_id if found else client.create_experiment(name, self._artifact_location)
-            )
-            self._run_id = client.create_run(experiment, tags=self.tags, run_name=self._run_name).info.run_id
-        self._initialized = True
-        return client
-
-
-class MLflow(RunLogger):
-    """An MLflow run, which a resume continues.
-
-    Args:
-        experiment_name: Created if it is not there.
-        tracking_uri: Defaults to `MLFLOW_TRACKING_URI`, or else to `logs/mlflow.db`, which needs no server.
-        run_name: Defaults to the run folder's name.
-        tags: For the run.
-        upload_code: Also store the files that git tracks, and their diff from the last commit.
-    """
-
-    def __init__(
-        self,
-        experiment_name: str = "litpost",
-        tracking_uri: str | None = None,
-        run_name: str | None = None,
-        tags: dict[str, str] | None = None,
-        upload_code: bool = False,
-    ) -> None:
-        super().__init__()
-        self.experiment_name, self.tracking_uri, self.run_name = experiment_name, tracking_uri, run_name
-        self.tags, self.upload_code = tags, upload_code
-
-    def build(self, folder: Path, step: int) -> Logger:
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        given, note = self.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"), folder / "mlflow-run-id"
-        logger = _ContainedMLflow(
-            self.experiment_name,
-            self.run_name or self.root.absolute().name,
-            given or f"sqlite:///{folder.absolute() / 'mlflow.db'}",
-            dict(self.tags or {}),
-            artifact_location=None if given else (folder.absolute() / "mlflow").as_uri(),
-            run_id=note.read_text(encoding="utf-8") if step and note.exists() else None,
-        )
-        self._latest: dict[str, int] = {}
-        self._write = logger.log_metrics
-        Background(logger).submit(self._start, logger, note)
-        return logger
-
-    def _start(self, logger: MLFlowLogger, note: Path) -> None:
-        client, run = logger.experiment, str(logger.run_id)
-        note.write_text(run, encoding="utf-8")
-        client.update_run(run, status="RUNNING")
-        self._latest = {each.key: each.step for each in client.get_run(run).data.to_proto().metrics}
-        if self.upload_code:
-            with TemporaryDirectory() as code:
-                write_code(Path(code))
-                client.log_artifacts(run, code, "code")
-
-    def log_metrics(self, metrics: Any, step: int | None = None) -> None:
-        if self.inner:
-            defer(self.inner, partial(self._write_new, metrics, step or 0))
-
-    def _write_new(self, metrics: Mapping[str, float], step: int) -> None:
-        """MLflow cannot forget a step, so one that is played again keeps its first values."""
-        self._write({name: each for name, each in metrics.items() if step > self._latest.get(name, -1)}, step)
-
-
-class WandB(RunLogger):
-    """A Weights & Biases run, which a resume continues. It needs the `wandb` extra, and `wandb login`.
-
-    Args:
-        project: On W&B.
-        entity: The team or user. Defaults to your own.
-        run_name: Defaults to the run folder's name.
-        tags: For the run.
-        offline: Only write to `logs/wandb`, for `wandb sync`.
-        upload_code: Also store the files that git tracks, and their diff from the last commit.
-    """
-
-    def __init__(
-        self,
-        project: str = "litpost",
-        entity: str | None = None,
-        run_name: str | None = None,
-        tags: list[str] | None = None,
-        offline: bool = False,
-        upload_code: bool = False,
-    ) -> None:
-        super().__init__()
-        require(module_available("wandb"), "WandB needs the wandb package: pip install wandb")
-        self.project, self.entity, self.run_name, self.tags = project, entity, run_name, tags
-        self.offline, self.upload_code = offline, upload_code
-
-    def build(self, folder: Path, step: int) -> Logger:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        import wandb
-
-        if not (step and (note := folder / "wandb-run-id").exists()):
-            (note := folder / "wandb-run-id").write_text(uuid.uuid4().hex[:12], encoding="utf-8")
-        # The command line and the console may show a key.
-        settings = wandb.Settings(
-            save_code=False, disable_code=True, disable_git=True, x_disable_meta=True, console="off"
-        )
-        run = wandb.init(
-            self.entity,
-            self.project,
-            dir=folder.absolute(),
-            id=note.read_text(encoding="utf-8"),
-            name=self.run_name or self.root.absolute().name,
-            tags=self.tags,
-            mode="offline" if self.offline else None,
-            resume="allow",
-            reinit="create_new",
-            settings=settings,
-        )
-        run.define_metric("*", step_metric="trainer/global_step", step_sync=True)
-        if self.upload_code:
-            (code := folder / "code").mkdir(exist_ok=True)
-            write_code(code)
-            run.save(str(code.absolute() / "*"), base_path=str(folder.absolute()), policy="now")
-        return WandbLogger(experiment=run)
-
-    def finalize(self, status: str) -> None:
-        run = self.experiment
-        super().finalize(status)
-        if run is not None:
-            run.finish(exit_code=int(status != "success" and not self.was_stopped))

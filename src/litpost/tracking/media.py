@@ -58,8 +58,9 @@ def log_table(trainer: Trainer, name: str, columns: Sequence[str], rows: Sequenc
                 name, textwrap.indent(printable("\n\n".join(blocks)), "    ", lambda _: True), step
             )
         elif isinstance(logger, MLFlowLogger):
-            table = {column: [row[index] for row in data] for index, column in enumerate(columns)}
-            defer(logger, partial(_to_mlflow, logger, "log_table", table, f"{_file(name, step)}.json"))
+            # In the form of `log_table`, whose index of tables overflows after about a hundred.
+            table = {"columns": list(columns), "data": data}
+            defer(logger, partial(_to_mlflow, logger, "log_dict", table, f"{_file(name, step)}.json"))
         elif isinstance(logger, WandbLogger):
             logger.log_table(name, list(columns), data, step=step)
         elif isinstance(logger, CSVLogger):
