@@ -71,11 +71,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--hard", action="store_true", help="shared values, an overwritten fact and chatter")
-    parser.add_argument("--supervised-steps", type=int, default=300)
+    parser.add_argument("--supervised-steps", type=int, default=500)
     parser.add_argument("--episodes", type=int, default=4096)
     options = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", "Nothing scored|.*LeafSpec")
+    warnings.filterwarnings("ignore", "Nothing scored|.*LeafSpec|The `srun`")
     for seed in options.seeds:
         with TemporaryDirectory() as folder:
             run(folder, seed, options.hard, options.supervised_steps, options.episodes)
