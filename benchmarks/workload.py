@@ -11,7 +11,8 @@ import torch
 from transformers import AutoTokenizer
 
 from litpost.data import ChatFormat, Demonstration, Pair, Prompt, Rating
-from litpost.data.sources import Source, renamed
+from litpost.data.layouts import standardised
+from litpost.data.sources import Part, row_of
 
 LEARNING_RATE = 1e-6
 BETA = 0.1  # DPO's, and the weight of PPO's KL penalty.
@@ -71,15 +72,10 @@ class Workload:
 
 
 def load_rows(data: str, subset: str | None, split: str, columns: dict[str, str], seed: int) -> list[dict]:
-    if Path(data).exists():
-        source = Source(data, "benchmark")
-        rows = [source.parse(record) for _, record in source.records()]
-    else:
-        from datasets import load_dataset
-
-        rows = list(load_dataset(data, subset, split=split))
+    part = Part("train", data) if Path(data).is_file() else Part("train", data, subset, split)
+    rows = [row_of(record) for _, record in part.records()]
     random.Random(seed).shuffle(rows)
-    return [dict(renamed(row, columns)) for row in rows]
+    return [dict(standardised(row, columns, has_template=True)) for row in rows]
 
 
 def as_pair(row: dict, other: dict) -> dict:

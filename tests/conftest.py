@@ -23,6 +23,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _own_seed_and_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    monkeypatch.setenv("LITPOST_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
 
 

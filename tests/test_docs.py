@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from litpost import callbacks, graders, tracking
+from litpost import ChatData, callbacks, graders, tracking
 from litpost.algorithms import memory
 from litpost.environments import SQLEnvironment
 from litpost.models.reactive import ReactiveConfig
@@ -114,6 +114,7 @@ GRADERS = [
         *((["callbacks"], getattr(callbacks, name)) for name in WATCHERS),
         (["tracking"], tracking.MLflow),
         (["tracking"], tracking.WandB),
+        (["data"], ChatData),
         (["sql"], SQLEnvironment),
         *((["mrl"], kind) for kind in (memory.Stage, *memory.MRL.__mro__[:3])),
         *(

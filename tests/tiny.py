@@ -27,7 +27,14 @@ _SIZES = {
 }
 ARCHITECTURES = {
     "llama": _SIZES,
+    "qwen2": _SIZES,
     "qwen3": _SIZES,
+    "phi3": _SIZES | {"sliding_window": 7},
+    "gpt_neox": {
+        name: size for name, size in _SIZES.items() if name not in ("head_dim", "num_key_value_heads")
+    },
+    "mixtral": _SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": _SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "mistral": _SIZES | {"sliding_window": 6},
     "gemma2": _SIZES
     | {
@@ -41,13 +48,20 @@ ARCHITECTURES = {
     "phi": _SIZES,  # A bias in the head.
     "granite": _SIZES | {"logits_scaling": 4.0},
     "cohere": _SIZES | {"logit_scale": 0.3},
-    # The padded route: convolutions, no attention interface, and attention sinks.
+    # The padded route: convolutions, recurrence, no attention interface, and attention sinks.
     "lfm2": _SIZES | {"layer_types": ["conv", "full_attention"]},
+    "qwen3_next": _SIZES
+    | {
+        "layer_types": ["linear_attention", "full_attention"],
+        "mlp_only_layers": [0, 1],
+        "linear_num_key_heads": 2,
+    }
+    | {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "gpt_oss": _SIZES
     | {"num_local_experts": 2, "num_experts_per_tok": 1, "layer_types": ["full_attention"] * 2},
 }
-PADDED = ("lfm2", "bloom", "gpt_oss")
+PADDED = ("lfm2", "qwen3_next", "bloom", "gpt_oss")
 PACKED = tuple(name for name in ARCHITECTURES if name not in PADDED)
 
 

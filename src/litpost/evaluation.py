@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from litpost.algorithms.trainer_settings import COMPUTE_TYPES
 from litpost.data import ChatData, ChatFormat, Prompt, Row
@@ -13,7 +13,7 @@ from litpost.graders import Grader
 from litpost.graders.interface import GraderFunction
 from litpost.graders.panel import DEFAULT_TIMEOUT
 from litpost.hardware import default_device, default_precision
-from litpost.models.loading import ModelSource, TokenizerSource
+from litpost.models.loading import ModelSource, TokenizerSource, hub_options
 from litpost.rollout import ModelAgent, Player, ScriptedAgent
 from litpost.rollout.agents import Agent
 from litpost.rollout.scoring import Evaluation, Scoring
@@ -41,6 +41,7 @@ class Evaluator:
         limit: Play only this many rows, the first.
         timeout: The deadline of each call to a grader or an environment, in seconds.
         precision: Defaults to bf16 where the hardware has it.
+        trust_remote_code: Let the models' repositories run their own code.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Evaluator:
         limit: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         precision: Literal["32-true", "bf16-mixed", "bf16-true", "16-mixed"] | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
         require(isinstance(data, ChatData), "Give the data as ChatData(validation=...).")
         require_count("samples", samples)
@@ -70,7 +72,7 @@ class Evaluator:
         require_count("limit", 1 if limit is None else limit)
         require(data.long_rows != "truncate", CANNOT_TRUNCATE_PROMPTS)
         require_choice("precision", precision := precision or default_precision(), COMPUTE_TYPES)
-        self.data, self.limit = data, limit
+        self.data, self.limit, self.trust_remote_code = data, limit, trust_remote_code
         self.scoring = Scoring(samples, data.validation_batch_size, pass_reward)
         self.player = Player(graders, grader_weights, environment, max_turns, timeout, max_failures=1)
         self.rules = SamplingRules(
@@ -107,15 +109,16 @@ class Evaluator:
         if isinstance(model, str) and model in self.baselines:
             agent = ScriptedAgent(model, self.player.timeout)
         else:
-            frozen = FrozenModel(model, "model", tokenizer)
+            with hub_options(self.trust_remote_code):
+                frozen = FrozenModel(model, "model", tokenizer)
             frozen.place(self.device, self.dtype)
             chat, room = self.data.chat_format(frozen.chat), self.rules.room_for_prompt(frozen.context_length)
             rules = replace(self.rules, stop_ids=(*frozen.stop_ids, *self.rules.stop_ids))
             most_tokens = min(filter(None, (self.max_episode_tokens, frozen.context_length)), default=None)
             agent = ModelAgent(frozen.sampler, chat, rules, most_tokens, self.rerender_history)
         split = "validation" if "validation" in self.data.sources else "train"
-        prompts: Any = self.data.prepared(split, lambda row: self.player.encode(row, chat), room)
-        prompts = prompts[: self.limit]
+        jobs = self.data.jobs(self.data.sources[split], self.player.encode, chat, room)
+        prompts = list(self.data.prepared(None, jobs)[: self.limit])
         self._rows = self._rows or [each.row for each in prompts]
         require(
             self._rows == [each.row for each in prompts],

@@ -24,6 +24,7 @@ class Purpose(IntEnum):
     DROPOUT = 7
     MASKS = 8
     RESETS = 9
+    MIXTURE = 10
 
 
 def run_seed() -> int:

@@ -23,7 +23,10 @@ TERMINATORS = {
     "phi3": "<|end|>",
     "phi3_5": "<|end|>",
     "phi4": "<|im_end|>",
+    "phi4_mini": "<|end|>",
+    "mistral_nemo": "</s>",
     "smollm2": "<|im_end|>",
+    "smollm3": "<|im_end|>",
 }
 STOCK_TEMPLATES = pytest.mark.parametrize(("name", "terminator"), TERMINATORS.items())
 TOOL_CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "lookup", "arguments": {"x": 1}}}
@@ -71,7 +74,9 @@ def test_training_reads_the_prompt_that_sampling_would_with_one_bos_at_most(name
     assert chat_format.tokenizer.decode(trained.ids[trained.trained]) == f"D{terminator}"
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "mistral_7b_v0_3"])
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3", "llama3_1", "llama3_2", "mistral_7b_v0_3", "mistral_nemo"]
+)
 def test_tool_calls_are_trained_and_tool_output_is_not(name):
     messages = [
         {"role": "user", "content": "Question"},
@@ -92,6 +97,33 @@ def test_reasoning_that_later_turns_drop_is_trained_in_its_own_context():
     assert decode(first.ids[first.trained]) == "<think>\nHmm\n</think>\n\nA1<|im_end|>"
     assert decode(second.ids[second.trained]) == "<think>\nAha\n</think>\n\nA2<|im_end|>"
     assert "Hmm" not in decode(second.ids)
+
+
+@STOCK_TEMPLATES
+def test_thinking_turns_are_trained_whole(name, terminator):
+    replies = [
+        f"<think>\n{thought}\n</think>\n\n{answer}" for thought, answer in (("Hmm", "A1"), ("Aha", "A2"))
+    ]
+    row = {"messages": chat("Q1", replies[0], "Q2", replies[1])}
+    assert trained_text(row, stock(name)) == terminator.join([*replies, ""])
+
+
+@STOCK_TEMPLATES
+def test_a_tool_call_is_trained_as_the_template_writes_it_or_is_refused(name, terminator):
+    chat_format, messages = (
+        stock(name),
+        [*chat("Question"), {"role": "assistant", "content": "", "tool_calls": [TOOL_CALL]}],
+    )
+    if "tool_calls" not in chat_format.tokenizer.chat_template:
+        with pytest.raises(RowError, match=r"would leave out\. Set chat_template to chatml"):
+            trained_text({"messages": messages}, chat_format)
+        return
+    text, whole = (
+        trained_text({"messages": messages}, chat_format),
+        chat_format.tokenizer.apply_chat_template(messages, tokenize=False),
+    )
+    assert whole.rstrip().endswith(text) and text.endswith(terminator)
+    assert '"lookup"' in text and '{"x": 1}' in text and not re.search("Question|assistant", text)
 
 
 def test_template_arguments_pass_through():
@@ -164,14 +196,18 @@ def test_a_prompt_that_ends_in_an_assistant_turn_is_continued():
         ({"messages": chat("only a question")}, "no assistant turn"),
         ({"messages": [{"role": "Assistant", "content": "a"}]}, "has the role 'Assistant'"),
         ({"messages": [{"role": "user", "content": 5}]}, "needs a string"),
-        ({"messages": [*chat("a"), {"role": "assistant", "content": "b", "weight": 0}]}, "'weight'"),
+        ({"messages": [*chat("a"), {"role": "assistant", "content": "b", "weight": 0.5}]}, "'weight'"),
         ({"messages": chat("a", "b"), "prompt": "a", "completion": "b"}, "as well as"),
         ({"prompt": "a", "completion": 5}, "must be a string"),
         ({"prompt": "a", "completion": None, "text": "b"}, "'text' without those"),
         ({"prompt": chat("a", "It is"), "completion": " 4"}, "ends in an assistant turn"),
         ({"messages": [*chat("a"), {"role": "assistant", "tool_calls": [TOOL_CALL]}]}, "would leave out"),
         ({"messages": chat("a", "b"), "tools": [TOOL_CALL]}, "would leave out"),
-        ({"messages": chat("a", "b"), "chat_template_kwargs": {"x": 1}}, "its own 'chat_template_kwargs'"),
+        (
+            {"messages": [*chat("a"), {"role": "assistant", "content": "b", "thinking": "Hmm"}]},
+            "leaves out the reply's reasoning",
+        ),
+        ({"prompt": "a", "completion": "b", "label": False}, "not to be imitated"),
         ({"text": ""}, "no assistant turn or text"),
         ({"text": "\ud83d"}, "surrogate"),
     ],

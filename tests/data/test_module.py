@@ -8,7 +8,7 @@ from datasets import Dataset
 
 from litpost import ChatData, UsageError
 from litpost.data.module import Batches
-from litpost.data.sources import Source
+from litpost.data.sources import Part, row_of
 from tests.support import chat, fit, grpo, sft
 from tests.tiny import tiny_model
 
@@ -62,8 +62,7 @@ def test_a_named_column_wins_over_another_layout():
 
 
 def parsed(rows):
-    source = Source(rows, "train")
-    return [source.parse(record) for _, record in source.records()]
+    return [row_of(record) for _, record in Part("train", rows).records()]
 
 
 def test_values_from_pandas_become_plain_ones():

@@ -2,7 +2,7 @@ import pytest
 from tokenizers import AddedToken
 
 from litpost.data import ChatFormat, Feedback, Pair, Rating
-from litpost.data.sources import renamed
+from litpost.data.layouts import renamed
 from litpost.errors import RowError
 from tests.support import chat
 from tests.tiny import CHATML, tiny_tokenizer

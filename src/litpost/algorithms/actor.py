@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from os import PathLike
+from pathlib import Path
 from typing import Any, ClassVar
 
 from lightning.pytorch import Callback, LightningModule
@@ -28,12 +29,13 @@ from litpost.models import (
 )
 from litpost.models.card import Provenance
 from litpost.models.export import export
-from litpost.models.loading import ModelSource, TokenizerSource, lasting_name
+from litpost.models.loading import ModelSource, TokenizerSource, hub_options, lasting_name, rope_switch
 from litpost.models.lora import adapted_layers, adapter_of
 from litpost.models.reactive import ReactiveModel
 from litpost.models.roles import LoraSettings, load_reference, load_trainable
 from litpost.models.runners import BackboneT
 from litpost.models.sharding import Shards
+from litpost.models.vocabulary import customised
 from litpost.models.working_copy import narrow_frozen_weights
 from litpost.rollout import ModelAgent
 from litpost.sampling import Sampler, SamplingRules, declared_stop_ids, sampler_for
@@ -52,6 +54,10 @@ class ActorModule(LightningModule):
         activation_checkpointing: Save memory by recomputing each layer in the backward pass.
         dropout: Train with the dropout in the model's config. Takes the slower padded route.
         tune_allocator: In a fit on a CPU, have the C allocator keep freed memory for reuse.
+        revision: The actor's branch, tag or commit on the Hub.
+        trust_remote_code: Let the repositories of this module's models run their own code.
+        chat_template: In place of the tokenizer's: `chatml`, `plain`, a file or a Jinja template.
+        added_tokens: New tokens, for which the embeddings grow.
     """
 
     trains_classifier: ClassVar[bool] = False
@@ -62,6 +68,7 @@ class ActorModule(LightningModule):
         {"actor", "backbone", "tokenizer", "lora", "reference", "critic", "optimizer"}
         | {"micro_batch_tokens", "activation_checkpointing", "tune_allocator", "sampler_cache_gb"}
         | {"reference_cache", "skip_nonfinite_gradients"}
+        | {"revision", "trust_remote_code", "chat_template", "added_tokens"}
     )
 
     def __init__(
@@ -73,6 +80,10 @@ class ActorModule(LightningModule):
         activation_checkpointing: bool = False,
         dropout: bool = False,
         tune_allocator: bool = True,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        chat_template: str | None = None,
+        added_tokens: list[str] | None = None,
     ) -> None:
         super().__init__()
         require(
@@ -82,9 +93,15 @@ class ActorModule(LightningModule):
         if micro_batch_tokens is not None:
             require_count("micro_batch_tokens", micro_batch_tokens)
         require(not (lora and self.is_reactive), "lora cannot apply to a reactive model.")
-        self.actor = load_trainable(
-            actor, "backbone" if self.trains_classifier else "actor", lora, self.trains_classifier
-        )
+        is_remote = isinstance(actor, str) and not Path(actor).expanduser().exists()
+        require(revision is None or is_remote, "revision cannot apply: the actor is not a name on the Hub.")
+        self.revision, self.trust_remote_code = revision, trust_remote_code
+        with hub_options(trust_remote_code, actor, revision):
+            role = "backbone" if self.trains_classifier else "actor"
+            self.actor = load_trainable(actor, role, lora, self.trains_classifier)
+            self.tokenizer = customised(
+                load_tokenizer(tokenizer, actor), self.actor, chat_template, added_tokens
+            )
         require(
             isinstance(self.actor, ReactiveModel) or not self.is_reactive,
             f"{type(self).__name__} trains a reactive model, not a {type(self.actor).__name__}. "
@@ -95,7 +112,6 @@ class ActorModule(LightningModule):
             rank_zero_warn(
                 "lora_dropout is off, like all dropout, unless SFT or RewardModeling has dropout: true."
             )
-        self.tokenizer = load_tokenizer(tokenizer, actor)
         # Not submodules: checkpoints, DDP and callbacks that average weights must all leave them alone.
         self._frozen: dict[str, PreTrainedModel] = {}
         self.micro_batch_tokens = micro_batch_tokens
@@ -117,7 +133,8 @@ class ActorModule(LightningModule):
 
     def keep_reference(self, source: ModelSource | None = None) -> None:
         """Freeze a reference: `source`, or the actor as it is now, before any checkpoint is restored."""
-        self._frozen["reference"] = load_reference(source, self.actor, self.tokenizer)
+        with hub_options(self.trust_remote_code):
+            self._frozen["reference"] = load_reference(source, self.actor, self.tokenizer)
         self.is_own_reference, self._runs_reference = source is None, True
 
     def release_reference(self) -> None:
@@ -185,8 +202,10 @@ class ActorModule(LightningModule):
 
     @property
     def context_length(self) -> int | None:
-        models = [each for each in (*self.children(), self.reference) if isinstance(each, PreTrainedModel)]
-        return min(filter(None, map(context_length, models)), default=None)
+        return min(filter(None, map(context_length, self._all_models())), default=None)
+
+    def _all_models(self) -> list[PreTrainedModel]:
+        return [each for each in (*self.children(), self.reference) if isinstance(each, PreTrainedModel)]
 
     @property
     def conversation_limit(self) -> int | None:
@@ -194,7 +213,16 @@ class ActorModule(LightningModule):
         return None if self.is_reactive else self.context_length
 
     def max_row_length(self) -> int | None:
-        return self.context_length
+        """Rows past a switch of RoPE take a call of their own, which sharded ranks would not all make."""
+        if self._trainer is not None and isinstance(self.trainer.strategy, ShardedStrategy):
+            return self.context_length
+        lengths = (
+            each.config.get_text_config().max_position_embeddings
+            if rope_switch(each)
+            else context_length(each)
+            for each in self._all_models()
+        )
+        return min(filter(None, lengths), default=None)
 
     def generate(
         self,

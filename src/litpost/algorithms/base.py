@@ -1,9 +1,10 @@
 """The training step, written once for every algorithm."""
 
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
@@ -28,6 +29,7 @@ from litpost.data import Batch, ChatFormat, Pack, Row, Update
 from litpost.errors import require, require_between, require_instance
 from litpost.models.loading import ModelSource
 from litpost.objectives import Cosine, Schedule, Term, Unit
+from litpost.objectives.routing import balancing_loss
 from litpost.seeding import Purpose, derive_seed, torch_seed
 
 _READ_TOKENS = Unit(lambda item: sum(len(each.inputs) for each in item.sequences))
@@ -43,7 +45,10 @@ class PostTrainingModule(WatchedModule, ABC):
         weight_decay: For the default optimizer. Biases and norms are not decayed.
         optimizer: Any optimizer in place of fused AdamW. It is called with the parameters and `lr`.
         skip_nonfinite_gradients: Skip an update whose gradients are not finite, instead of stopping.
+        router_loss: The weight of a mixture of experts' balancing loss. It depends on the packs.
     """
+
+    encoding_options: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -53,14 +58,23 @@ class PostTrainingModule(WatchedModule, ABC):
         weight_decay: float = 0.0,
         optimizer: OptimizerFactory | None = None,
         skip_nonfinite_gradients: bool = False,
+        router_loss: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        require_between(0, math.inf, lr=lr, weight_decay=weight_decay)
+        require_between(0, math.inf, lr=lr, weight_decay=weight_decay, router_loss=router_loss)
         require_instance(Schedule, schedule=schedule)
         require(
             not (optimizer and weight_decay), "weight_decay cannot apply to your optimizer: set it there."
         )
         super().__init__(actor, **kwargs)
+        self._experts_per_token = getattr(self.actor.config.get_text_config(), "num_experts_per_tok", 0)
+        require(
+            not router_loss or self._experts_per_token,
+            "router_loss cannot apply: the actor is no mixture of experts.",
+        )
+        if getattr(self.actor.config.get_text_config(), "output_router_logits", False) and not router_loss:
+            rank_zero_warn("The actor's config asks for a router loss. Set router_loss to add one.")
+        self.router_loss = router_loss
         self.lr = lr
         self.schedule = schedule or Cosine()
         self.weight_decay = float(weight_decay)
@@ -81,6 +95,18 @@ class PostTrainingModule(WatchedModule, ABC):
     @abstractmethod
     def loss(self, pack: Pack) -> Sequence[Term]:
         """The loss terms of one pack, as sums."""
+
+    def encoding_key(self) -> Any:
+        """What `encode` depends on besides the tokenizer, for the cache. None keeps the rows in memory."""
+        is_ours = type(self).encode.__module__.startswith("litpost.")
+        options = {
+            name: each for name, each in self._options.items() if name.startswith(self.encoding_options)
+        }
+        return (
+            [type(self).encode.__qualname__, inspect.getsource(type(self).encode), options]
+            if is_ours
+            else None
+        )
 
     def items(self, batch: Batch) -> Sequence[Any]:
         """What `loss` sees as a pack's items. By default, the rows as they were encoded."""
@@ -164,8 +190,19 @@ class PostTrainingModule(WatchedModule, ABC):
 
     def _normalised_loss(self, pack: Pack, update: Update) -> Tensor:
         """The one place where losses are divided. DDP averages over ranks, so that is undone here."""
-        terms = [term.total * (self.ranks.count / update.count(term.unit)) for term in self._terms(pack)]
-        return torch.stack(terms).sum()
+        terms = self._routed_terms(pack) if self.router_loss else self._terms(pack)
+        return torch.stack(
+            [term.total * (self.ranks.count / update.count(term.unit)) for term in terms]
+        ).sum()
+
+    def _routed_terms(self, pack: Pack) -> Sequence[Term]:
+        """Each pack's balancing loss counts by its trained tokens."""
+        with self.backbones()[0].noting_routes() as logits:
+            terms = self._terms(pack)
+        if not logits or pack.is_filler:
+            return terms
+        self.record("router_loss", loss := balancing_loss(logits, self._experts_per_token))
+        return [*terms, Term(self.router_loss * loss * sum(pack.tokens_per_item), Unit.TOKENS)]
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         with torch.autocast(self.device.type, enabled=False):

@@ -51,6 +51,7 @@ class OnlineModule(PostTrainingModule):
     """
 
     takes_ratios = True
+    encoding_options = ("graders",)
     uncompared_options = PostTrainingModule.uncompared_options | {"timeout", "max_failures"}
 
     def __init__(
@@ -120,6 +121,10 @@ class OnlineModule(PostTrainingModule):
 
     def encode(self, row: Row, chat: ChatFormat) -> Prompt:
         return self.player.encode(row, chat)
+
+    def encoding_key(self) -> Any:
+        """An environment's check of a row may read files, or start processes."""
+        return None if self.player.environments else super().encoding_key()
 
     def players(self) -> list[Player]:
         return [self.player]

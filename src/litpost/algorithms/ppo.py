@@ -18,7 +18,7 @@ from litpost.graders import Grader
 from litpost.graders.interface import GraderFunction
 from litpost.models import Backbone
 from litpost.models.critic import build_critic
-from litpost.models.loading import ModelSource
+from litpost.models.loading import ModelSource, hub_options
 from litpost.models.scalars import scalars
 from litpost.objectives import ClippedSurrogate, PolicyLoss, Schedule, Term, Unit
 from litpost.objectives.schedules import require_span
@@ -82,7 +82,8 @@ class PPO(PolicyGradientModule):
         require_span("critic_warmup", critic_warmup)
         policy_loss = policy_loss or ClippedSurrogate(0.1)
         super().__init__(actor, graders, lr=lr, kl_beta=kl_beta, policy_loss=policy_loss, **kwargs)
-        self.critic, self.value_head = build_critic(critic, shared_critic, self.actor, self.tokenizer)
+        with hub_options(self.trust_remote_code):
+            self.critic, self.value_head = build_critic(critic, shared_critic, self.actor, self.tokenizer)
         self.gamma, self.gae_lambda, self.critic_lambda = gamma, gae_lambda, critic_lambda
         self.whiten_advantages = whiten_advantages
         self.entropy_bonus = entropy_bonus

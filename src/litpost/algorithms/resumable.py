@@ -112,7 +112,11 @@ class ResumableModule(ActorModule):
 
     @cached_property
     def _blueprint(self) -> dict[str, Any]:
-        return blueprint(self.actor, self.tokenizer, self.stop_ids, self.base, self._frozen_digests["actor"])
+        found = blueprint(self.actor, self.tokenizer, self.stop_ids, self.base, self._frozen_digests["actor"])
+        return found | {
+            "revision": self.revision,
+            "has_remote_code": bool(getattr(self.actor, "_auto_class", None)),
+        }
 
     def _current_settings(self) -> Settings:
         trainer, data, tokenizer = self.trainer, data_of(self.trainer), self.tokenizer

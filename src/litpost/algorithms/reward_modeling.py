@@ -40,6 +40,9 @@ class RewardModeling(PostTrainingModule):
     def encode(self, row: Row, chat: ChatFormat) -> Rating:
         return Rating.from_row(row, chat, self.pad_id)
 
+    def encoding_key(self) -> Any:
+        return (key := super().encoding_key()) and [key, self.pad_id]
+
     def loss(self, pack: Pack[Rating]) -> list[Term]:
         [backbone] = self.backbones()
         scores = scalars(self.actor.get_submodule("score"), backbone.states(pack))

@@ -144,9 +144,9 @@ class RunCheckpoint(ModelCheckpoint):
             limits = zip(("time", "tokens"), length[1:], strict=True)
             more = " or ".join(["steps", *(name for name, limit in limits if limit < math.inf)])
             how = "stopped early" if has_ended and step < ended_within[0] else "finished"
-            rank_zero_info(
-                f"The run in {self.folder.path} {how} at step {step}. Give it more {more} to go on."
-            )
+            is_at_its_end = getattr(getattr(pl_module, "place", None), "is_finished", False)
+            advice = pl_module.advice_when_finished if is_at_its_end else f"Give it more {more} to go on."
+            rank_zero_info(f"The run in {self.folder.path} {how} at step {step}. {advice}")
         else:
             rank_zero_info(
                 f"{f'Continuing after step {step}' if step else 'Starting a run'} in {self.folder.path}"
@@ -199,6 +199,7 @@ class RunCheckpoint(ModelCheckpoint):
     def _save(self, trainer: Trainer, latest: bool) -> None:
         """The best first: a resume from the latest would not judge this step again."""
         is_judged = self.metric and (self._is_validated if self.metric.name.startswith("val/") else latest)
+        is_judged = is_judged and not (self.metric and self.metric.is_waiting(trainer))
         score = trainer.strategy.broadcast(self.metric.read(trainer)) if self.metric and is_judged else None
         self._is_validated = False
         if score is not None:

@@ -81,7 +81,7 @@ class StopEarly(Callback):
         self.interval.start(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if not self._is_validated:
+        if not self._is_validated and not self.metric.is_waiting(trainer):
             values = [
                 each for each in (*self._state["values"], self.metric.agreed(trainer)) if not math.isnan(each)
             ]
@@ -91,7 +91,7 @@ class StopEarly(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         is_trained = trainer.state.fn == "fit" and trainer.global_step and not trainer.sanity_checking
-        if is_trained and self._is_validated:
+        if is_trained and self._is_validated and not self.metric.is_waiting(trainer):
             self._judge(trainer, self.metric.agreed(trainer))
 
     def _judge(self, trainer: Trainer, value: float) -> None:

@@ -1,6 +1,7 @@
 """Validation before, during and after a run, with any graders or environment."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -9,10 +10,7 @@ from litpost.algorithms import OnlineModule
 from litpost.algorithms.trainer_settings import data_of, is_last_step
 from litpost.callbacks.periodic import start_rollouts, write_trajectories
 from litpost.callbacks.triggers import DIRECTIONS, Interval
-from litpost.data import Prompt, Row
 from litpost.data.examples import as_prompt_row
-from litpost.data.preparation import prepare
-from litpost.data.sources import renamed
 from litpost.environments.factory import EnvironmentSource
 from litpost.errors import UsageError, require, require_count
 from litpost.graders import Grader
@@ -110,12 +108,14 @@ class Evaluate(Callback):
             self._rules.room_for_prompt(pl_module.conversation_limit),
         )
 
-        def encode(row: Row) -> Prompt:
-            return player.encode(as_prompt_row(renamed(row, data.columns)), chat)
-
+        jobs = data.jobs(
+            data.sources["validation"], lambda row, chat: player.encode(as_prompt_row(row), chat), chat, room
+        )
+        long_rows = "error" if data.long_rows == "error" else "skip"
         try:
-            long_rows = "error" if data.long_rows == "error" else "skip"
-            self._prompts: Any = prepare(data.sources["validation"], encode, room, data.bad_rows, long_rows)
+            self._prompts = data.prepared(
+                None, [replace(job, max_length=room, long_rows=long_rows) for job in jobs]
+            )
         except UsageError as error:
             limit = self._rules.max_new_tokens
             raise UsageError(f"Evaluate cannot sample, with max_new_tokens={limit}: {error}") from error

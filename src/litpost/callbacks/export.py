@@ -113,6 +113,8 @@ class ExportModel(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._is_on and self.metric and trainer.global_step and not trainer.sanity_checking:
+            if self.metric.is_waiting(trainer):
+                return
             score = merit(self.metric.agreed(trainer), self.metric.mode)
             if score > self._best:
                 self._export(trainer, _BEST, self.merge)

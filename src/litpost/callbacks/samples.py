@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean, pstdev
@@ -18,7 +17,6 @@ from litpost.conversations import message_text
 from litpost.data import Prompt
 from litpost.data.chat import Message
 from litpost.data.examples import as_prompt_row
-from litpost.data.sources import renamed
 from litpost.errors import RowError, UsageError, require, require_count
 from litpost.rollout import Player, Trajectory
 from litpost.seeding import Purpose, derive_seed
@@ -87,11 +85,15 @@ class GenerateSamples(Periodic):
     def _from_data(self, trainer: Trainer, module: Any, room: float) -> Iterator[Prompt]:
         data = data_of(trainer)
         source = data.sources.get("validation") or data.sources["train"]
-        for _, record in islice(source.records(), _MOST_TRIED * self.count):
-            with suppress(RowError):
-                row = as_prompt_row(renamed(source.parse(record), data.columns))
-                if (prompt := self._player.encode(row, module.chat)).length <= room:
-                    yield prompt
+        for job in data.jobs(
+            source, lambda row, chat: self._player.encode(as_prompt_row(row), chat), module.chat, None
+        ):
+            outcomes = replace(job, max_length=None).outcomes()
+            yield from (
+                each.example
+                for each in islice(outcomes, _MOST_TRIED * self.count)
+                if each.example and each.length <= room
+            )
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
         if not trainer.global_step:

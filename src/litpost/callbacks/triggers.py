@@ -83,6 +83,11 @@ class Monitor:
             f"monitor={self.name} cannot apply: there is no validation data.",
         )
 
+    def is_waiting(self, trainer: Trainer) -> bool:
+        """For a stage of a curriculum that is not the one just played."""
+        awaits_stage = getattr(trainer.lightning_module, "awaits_stage", lambda name: False)
+        return self.name not in trainer.callback_metrics and awaits_stage(self.name)
+
     def read(self, trainer: Trainer) -> float | None:
         return float(trainer.callback_metrics[self.name]) if self.name in trainer.callback_metrics else None
 

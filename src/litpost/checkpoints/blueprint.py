@@ -26,7 +26,7 @@ from litpost.errors import UsageError, require
 from litpost.models.card import Provenance
 from litpost.models.digests import weights_digest
 from litpost.models.export import export, save_text_files
-from litpost.models.loading import is_classifier, load_tokenizer
+from litpost.models.loading import hub_options, is_classifier, load_tokenizer
 from litpost.models.lora import adapted_layers, adapter_of
 from litpost.models.roles import load_trainable
 
@@ -77,7 +77,11 @@ def export_checkpoint(
         if name.startswith("actor.")
     }
     require(base is None or plan["frozen"], "--base cannot apply: the checkpoint holds all of the weights.")
-    with TemporaryDirectory() as name:
+    require(
+        not plan.get("has_remote_code"),
+        "The model has code of its own. Export it with ExportModel, or module.export.",
+    )
+    with TemporaryDirectory() as name, hub_options(False, plan["base"], plan.get("revision")):
         files = _unpacked(plan["files"], Path(name))
         require(
             merge or (files / _ADAPTER).exists(),

@@ -111,6 +111,8 @@ def described(name: str, value: Any, is_private: bool = False, depth: int = 0) -
     ):
         return {name: list(value)}
     if isinstance(value, nn.Module):
+        if any(each.is_meta for each in value.parameters()):
+            return {}
         return {name: digest(weights_digest(value.state_dict().items()))}
     summary, parts = _summary_and_parts(value)
     is_private |= type(value).__module__.partition(".")[0] not in ("litpost", "builtins")

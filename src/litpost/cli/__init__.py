@@ -12,6 +12,7 @@ from litpost.errors import UsageError, printable
 COMMANDS = {
     "fit": ("training", "train a model and export it, or continue a run"),
     "validate": ("training", "score a model on the validation data"),
+    "inspect": ("inspect", "show a config's rows as the model will read them"),
     "evaluate": ("evaluate", "compare models and baselines, with graders or an environment"),
     "report": ("report", "write one HTML page about some runs"),
     "submit": ("submit", "queue a fit on a Slurm cluster"),

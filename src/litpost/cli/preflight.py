@@ -4,6 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import seed_everything
+
 from litpost.algorithms.trainer_settings import check_accumulation, check_precision
 from litpost.checkpoints.settings import hidden_in
 from litpost.cli.messages import explain
@@ -15,7 +17,7 @@ from litpost.models.loading import WeightsNeeded, stopping_at_weights
 def checked_config(arguments: list[str], check_files: bool) -> dict[str, Any]:
     """What differs from the defaults. Those that depend on the hardware are left for the job to find."""
     with plain_errors():
-        cli = _Preflight(["fit", *arguments])
+        cli = UnstartedCLI(["fit", *arguments])
         config = cli.dumped(skip_none=False, skip_default=True)
         require(
             not (hidden := hidden_in(config)),
@@ -26,9 +28,11 @@ def checked_config(arguments: list[str], check_files: bool) -> dict[str, Any]:
     return config
 
 
-class _Preflight(TrainingCLI):
+class UnstartedCLI(TrainingCLI):
+    """Reads the settings of a fit, and builds only what it is asked for."""
+
     def _set_seed(self) -> None:
-        pass
+        seed_everything(self.settings.seed_everything, verbose=False)
 
     def before_instantiate_classes(self) -> None:
         pass
@@ -51,11 +55,16 @@ class _Preflight(TrainingCLI):
         )
         require(self.settings.data.train, "There is no train data: set data.train.")
         for section in ("trainer", "data", "model")[: 3 if check_files else 1]:
-            settings = self.settings.clone()
-            for other in {"trainer", "data", "model"} - {section}:
-                settings.pop(other)
-            try:
-                with suppress(WeightsNeeded), stopping_at_weights():
-                    self._parser("fit").instantiate_classes(settings, instantiate_groups=section == "data")
-            except ValueError as error:
-                raise UsageError(explain(error)) from error
+            with suppress(WeightsNeeded), stopping_at_weights():
+                self.built(section)
+
+    def built(self, section: str) -> Any:
+        settings = self.settings.clone()
+        for other in {"trainer", "data", "model"} - {section}:
+            settings.pop(other)
+        try:
+            return self._parser("fit").instantiate_classes(settings, instantiate_groups=section == "data")[
+                section
+            ]
+        except ValueError as error:
+            raise UsageError(explain(error)) from error

@@ -1,14 +1,19 @@
 """Text and conversations as tokens, with the model's stock chat template."""
 
+import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from datetime import date
+from functools import cached_property, lru_cache
+from operator import itemgetter
 from os.path import commonprefix
 from typing import Any
 
 import numpy as np
+import xxhash
 from jinja2 import TemplateError
+from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from litpost.data.sequences import Ids, TokenSequence, as_ids
@@ -19,6 +24,8 @@ Tools = list[dict[str, Any]] | None
 
 # Stands in for a reply, to show what the template writes around one.
 STAND_IN = "LitpostStandInReply"
+_USE_OURS = "Set chat_template to chatml, which writes them"
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 _STAND_IN_TURN = {"role": "assistant", "content": STAND_IN}
 
 
@@ -30,7 +37,7 @@ class _Passage:
     spans: list[tuple[int, int]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ChatFormat:
     """A tokenizer, and the settings that decide how rows become its tokens."""
 
@@ -43,6 +50,36 @@ class ChatFormat:
     def wraps_strings(self) -> bool:
         """Whether a string prompt becomes a user turn."""
         return self.tokenizer.chat_template is not None and not self.raw_prompts
+
+    def for_row(self, row: Mapping[str, Any]) -> "ChatFormat":
+        """With the row's own `chat_template_kwargs`, if it has any."""
+        if not (given := row.get("chat_template_kwargs")):
+            return self
+        if not isinstance(given, Mapping):
+            raise RowError("'chat_template_kwargs' must be an object")
+        own = {**self.template_kwargs, **{name: each for name, each in given.items() if each is not None}}
+        return _with_settings(self, json.dumps(own))
+
+    def fingerprint(self) -> list[Any]:
+        """All that decides its tokens."""
+        tokenizer, template = self.tokenizer, str(self.tokenizer.chat_template)
+        settings = [
+            self.template_kwargs,
+            self.raw_prompts,
+            self.vocabulary_size,
+            tokenizer.special_tokens_map,
+        ]
+        today = date.today() if "strftime_now" in template else None
+        return [xxhash.xxh3_128_hexdigest(self._backend.to_str().encode()), template, today, *settings]
+
+    @property
+    def _backend(self) -> Tokenizer:
+        """Transformers' wrapper is slow for short rows, and leaves its last call's settings here."""
+        backend = self.tokenizer.backend_tokenizer
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = False
+        return backend
 
     def prompt(self, prompt: str | list[Message], tools: Tools = None) -> Ids:
         """The tokens after which the model writes its reply, or continues an assistant turn."""
@@ -83,7 +120,7 @@ class ChatFormat:
         self._check_tools_are_written(messages, tools)
         passages: list[_Passage] = []
         for index in range(trained_from, len(messages)):
-            if messages[index]["role"] != "assistant":
+            if messages[index]["role"] != "assistant" or messages[index].get("weight") == 0:
                 continue
             passage = self._turn(messages[:index], messages[index], tools)
             if passages and passage.text.startswith(passages[-1].text):
@@ -125,9 +162,9 @@ class ChatFormat:
         """A template that knows nothing of tools drops them without a word."""
         has_calls = any(each.get("tool_calls") for each in messages)
         if has_calls and "tool_calls" not in str(self.tokenizer.chat_template):
-            raise RowError("it has tool calls, which the chat template would leave out")
+            raise RowError(f"it has tool calls, which the chat template would leave out. {_USE_OURS}")
         if tools and self.render(messages, tools) == self.render(messages, None):
-            raise RowError("it has 'tools', which the chat template would leave out")
+            raise RowError(f"it has 'tools', which the chat template would leave out. {_USE_OURS}")
 
     def _turn(self, history: list[Message], reply: Message, tools: Tools) -> _Passage:
         """The conversation up to the end of `reply`, and where in it the reply is."""
@@ -136,7 +173,11 @@ class ChatFormat:
         if not found:
             raise RowError("the chat template leaves out the assistant's text")
         reasoning, has_reasoning, _ = reply["content"].partition("</think>")
-        if has_reasoning and reasoning.rpartition("<think>")[2].strip() not in text:
+        thoughts = [
+            reasoning.rpartition("<think>")[2] if has_reasoning else "",
+            *(reply.get(each) or "" for each in _REASONING),
+        ]
+        if any(str(each).strip() not in text for each in thoughts):
             raise RowError(
                 "the chat template leaves out the reply's reasoning. Give the tokenizer one that keeps it"
             )
@@ -186,15 +227,14 @@ class ChatFormat:
 
     def _label(self, passage: _Passage, raw: bool = False) -> TokenSequence:
         ids, offsets = self.tokenize(passage.text, raw)
-        starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
         trained = np.zeros(len(ids), dtype=bool)
         for start, end in passage.spans:
-            first = bisect_right(ends, start)
+            first = bisect_right(offsets, start, key=itemgetter(1))
             # A role marker may swallow the whitespace that opens a reply; it is still not the reply.
             is_marker = first < len(ids) and ids[first] in self.control_ids
-            if is_marker and passage.text[start : ends[first]].isspace():
+            if is_marker and passage.text[start : offsets[first][1]].isspace():
                 first += 1
-            trained[first : bisect_left(starts, end)] = True
+            trained[first : bisect_left(offsets, end, key=itemgetter(0))] = True
         trained[:1] = False
         return TokenSequence(as_ids(ids), trained)
 
@@ -206,8 +246,8 @@ class ChatFormat:
             raise RowError(
                 f"its text holds half of a Unicode surrogate pair, {text[error.start]!r}"
             ) from None
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
+        encoded = self._backend.encode(text, add_special_tokens=False)
+        ids, offsets = encoded.ids, encoded.offsets
         if self.vocabulary_size and max(ids, default=0) >= self.vocabulary_size:
             raise RowError(f"it has token {max(ids)}, but the model has only {self.vocabulary_size} tokens")
         if raw and ids[: len(self._opening_ids)] != self._opening_ids:
@@ -224,10 +264,15 @@ class ChatFormat:
         if self.tokenizer.chat_template is None:
             raise UsageError(
                 "The rows hold messages, but the tokenizer has no chat template. "
-                "Use a chat model, pass a tokenizer that has one, or use string rows."
+                "Use a chat model, or set chat_template to plain, chatml or your own."
             )
         arguments: dict[str, Any] = {**self.template_kwargs, **options, **({"tools": tools} if tools else {})}
         try:
             return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments))
         except (TemplateError, TypeError, ValueError) as error:
             raise RowError(f"the chat template refused it: {error}") from error
+
+
+@lru_cache(16)
+def _with_settings(chat: ChatFormat, settings: str) -> ChatFormat:
+    return replace(chat, template_kwargs=json.loads(settings))

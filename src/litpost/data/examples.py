@@ -9,6 +9,7 @@ from litpost.data.exchanges import Exchange
 from litpost.data.interactions import as_messages, interactions_in
 from litpost.data.rows import Content, Row, has, messages_in, no_layout, prompt_in, tools_in
 from litpost.data.sequences import Ids, TokenSequence
+from litpost.data.token_rows import token_sequences
 from litpost.errors import RowError, UsageError
 
 CANNOT_TRUNCATE_PROMPTS = "A prompt cannot be truncated without changing its question. Use long_rows: skip."
@@ -32,9 +33,15 @@ class Demonstration:
 
     @classmethod
     def from_row(cls, row: Row, chat: ChatFormat) -> Self:
-        if (exchange := Exchange.from_row(row, chat)) is None:
+        if row.get("label") is False:
+            raise RowError("its 'label' says that it is not to be imitated. KTO can learn from it")
+        if exchange := Exchange.from_row(row, chat):
+            return cls.of(exchange, chat)
+        if not has(row, "input_ids"):
             raise no_layout(row, "'messages', 'prompt' and 'completion', or 'text' without those")
-        return cls.of(exchange, chat)
+        if not (sequences := token_sequences(row, chat.vocabulary_size)):
+            raise RowError("none of its tokens is labelled")
+        return cls(sequences)
 
     @classmethod
     def of(cls, exchange: Exchange, chat: ChatFormat) -> Self:

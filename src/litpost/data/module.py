@@ -1,20 +1,25 @@
 """The data module."""
 
+import copy
 import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from os import PathLike
+from pathlib import Path
 from typing import Any, Generic, Literal, Protocol, TypeVar, runtime_checkable
 
+import xxhash
 from lightning.pytorch import LightningDataModule
 
 from litpost.data.chat import ChatFormat
 from litpost.data.examples import Example
-from litpost.data.preparation import prepare
+from litpost.data.mixture import Mixture
+from litpost.data.preparation import Preparation
 from litpost.data.rows import Row
-from litpost.data.sources import RowDigest, Rows, Source, renamed
+from litpost.data.sources import HoldOut, Rows, Source
+from litpost.data.store import default_folder
 from litpost.errors import UsageError, require, require_choice, require_count
 from litpost.seeding import Purpose, derive_seed, generator
 
@@ -30,6 +35,8 @@ class RowEncoder(Protocol):
     def encode(self, row: Row, chat: ChatFormat) -> Any: ...
 
     def max_row_length(self) -> int | None: ...
+
+    def encoding_key(self) -> Any: ...
 
 
 @runtime_checkable
@@ -65,13 +72,14 @@ class Batches:
     """
 
     def __init__(
-        self, examples: list[Any], size: int, shuffle: bool = False, step: Callable[[], int] | None = None
+        self, examples: Sequence[Any], size: int, shuffle: bool = False, step: Callable[[], int] | None = None
     ) -> None:
         self.examples = examples
         self.size = size
         self.shuffle = shuffle
         self.step = step
-        self._epoch, self._order = -1, list(range(len(examples)))
+        self._epoch = -1
+        self._order: Any = range(len(examples))
 
     def __len__(self) -> int:
         return math.ceil(len(self.examples) / self.size)
@@ -84,7 +92,7 @@ class Batches:
         epoch, offset = divmod(index, len(self))
         if self.shuffle and epoch != self._epoch:
             rng = generator(derive_seed(Purpose.ROW_ORDER, epoch))
-            self._epoch, self._order = epoch, rng.permutation(len(self.examples)).tolist()
+            self._epoch, self._order = epoch, rng.permutation(len(self.examples))
         rows = self._order[offset * self.size : (offset + 1) * self.size]
         return Batch([self.examples[row] for row in rows], index, self.examples)
 
@@ -109,7 +117,8 @@ class ChatData(LightningDataModule):
     """Rows of conversations, preferences, prompts or text, tokenised for whichever algorithm trains on them.
 
     Args:
-        train: A JSON Lines or JSON file, a list of rows or a `datasets.Dataset`.
+        train: A file, folder, pattern or Hub name; a `path` with `subset`, `split`, `revision`, `weight` or
+            `columns`; a list of those; a list of rows; or a `datasets.Dataset`.
         validation: The same, for validation.
         columns: Our name for a column to yours, as in `{prompt: question}`.
         batch_size: Rows in one step, across all ranks.
@@ -121,6 +130,9 @@ class ChatData(LightningDataModule):
         bad_rows: What to do with a row that cannot be used.
         long_rows: What to do with a row over `max_length`. Truncation keeps its start.
         validation_batch_size: Rows validated together, across all ranks. It changes no result.
+        validation_fraction: Hold this share of `train` out for validation, chosen by the seed.
+        split_by: Keep rows with the same value in this column on one side of that split.
+        cache_dir: For large data's tokens. Defaults to `LITPOST_CACHE`, or else `~/.cache/litpost`.
     """
 
     def __init__(
@@ -136,6 +148,9 @@ class ChatData(LightningDataModule):
         bad_rows: Literal["error", "skip"] = "error",
         long_rows: Literal["error", "skip", "truncate"] = "error",
         validation_batch_size: int = 64,
+        validation_fraction: float | None = None,
+        split_by: str | None = None,
+        cache_dir: str | PathLike | None = None,
     ) -> None:
         super().__init__()
         require(train is not None or validation is not None, "No data: set data.train or data.validation.")
@@ -147,6 +162,18 @@ class ChatData(LightningDataModule):
         require_choice("long_rows", long_rows, ("error", "skip", "truncate"))
         given = {"train": train, "validation": validation}
         self.sources = {split: Source(rows, split) for split, rows in given.items() if rows is not None}
+        require(validation_fraction is not None or split_by is None, "split_by needs a validation_fraction.")
+        if validation_fraction is not None:
+            require(
+                0 < validation_fraction < 1,
+                f"validation_fraction must be between 0 and 1; got {validation_fraction}.",
+            )
+            require(validation is None, "validation_fraction cannot apply with data.validation.")
+            self.sources["validation"] = copy.copy(self.sources["train"])
+            for split, source in self.sources.items():
+                source.hold_out = HoldOut(validation_fraction, split_by, split == "validation")
+        self.cache_dir = Path(cache_dir or default_folder()).expanduser()
+        self.run_preparation: Callable[[Preparation], tuple[Sequence[Any], str]] = Preparation.run
         self.columns = dict(columns or {})
         self.batch_size = batch_size
         self.max_length = max_length
@@ -156,7 +183,7 @@ class ChatData(LightningDataModule):
         self.bad_rows = bad_rows
         self.long_rows = long_rows
         self.validation_batch_size = validation_batch_size
-        self.examples: dict[str, list[Example]] = {}
+        self.examples: dict[str, Sequence[Example]] = {}
         self.digests: dict[str, str] = {}
         self._steps: dict[str, int] = {}
 
@@ -180,33 +207,44 @@ class ChatData(LightningDataModule):
         module = self.trainer.lightning_module if self.trainer else None
         if not isinstance(module, RowEncoder):
             raise UsageError("ChatData needs a litpost module: trainer.fit(module, datamodule=data).")
-        chat = self.chat_format(module.chat)
-        splits = [split for split in self.sources if split in (needed, "validation")]
+        self.prepare_for(module, [split for split in self.sources if split in (needed, "validation")])
+
+    def prepare_for(self, module: RowEncoder, splits: list[str]) -> None:
         self.examples, self.digests, self._steps = {}, {}, {}
         if isinstance(module, RowKeeper):
             self._steps = module.prepare_rows(self, splits)
-        else:
-            encode, room = partial(module.encode, chat=chat), module.max_row_length()
-            self.examples = {split: self.prepared(split, encode, room) for split in splits}
+            return
+        chat, room, key = self.chat_format(module.chat), module.max_row_length(), module.encoding_key()
+        for split in splits:
+            self.examples[split] = self.prepared(
+                split, self.jobs(self.sources[split], module.encode, chat, room, key)
+            )
 
-    def prepared(
+    def jobs(
         self,
-        split: str,
-        encode: Callable[[Row], ExampleT],
+        source: Source,
+        encode: Callable[[Row, Any], Any],
+        chat: ChatFormat | None,
         room: int | None,
-        source: Source | None = None,
-        name: str | None = None,
-    ) -> list[ExampleT]:
-        """`room` is the longest row that the model takes. A resume compares the rows under `name`."""
-        digest, limit = RowDigest(), min(filter(None, (self.max_length, room)), default=None)
+        key: Any = None,
+    ) -> list[Preparation]:
+        """One for each part of the source. `room` is the longest row that the model takes."""
+        limit = min(filter(None, (self.max_length, room)), default=None)
+        settings = (self.columns, encode, chat, limit, self.bad_rows, self.long_rows, self.cache_dir, key)
+        return [Preparation(part, source.hold_out, *settings) for part in source.parts]
 
-        def noted(row: Row) -> Any:
-            digest.add(row)
-            return encode(renamed(row, self.columns))
-
-        examples: Any = prepare(source or self.sources[split], noted, limit, self.bad_rows, self.long_rows)
-        self.digests[name or split] = str(digest)
-        return examples
+    def prepared(self, name: str | None, jobs: list[Preparation]) -> Sequence[Any]:
+        """A resume compares the rows under `name`."""
+        parts, digests = zip(*map(self.run_preparation, jobs), strict=True)
+        is_held_out = jobs[0].hold_out and jobs[0].hold_out.is_held_out
+        weights: Any = [job.part.weight for job in jobs] if jobs[0].part.weight and not is_held_out else None
+        own = [(job.part.weight, job.part.columns) for job in jobs]
+        if name:
+            is_plain = own == [(None, None)]
+            self.digests[name] = (
+                digests[0] if is_plain else xxhash.xxh3_128_hexdigest(repr((digests, own)).encode())
+            )
+        return parts[0] if len(parts) == 1 else Mixture(parts, weights)
 
     def train_dataloader(self) -> Batches:
         trainer = self.trainer

@@ -1,9 +1,7 @@
 """A row's columns, checked."""
 
-import json
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -71,15 +69,7 @@ def as_turns(content: Content, role: str) -> list[Message]:
 
 
 def tools_in(row: Row) -> Tools:
-    own_settings = row.get("chat_template_kwargs")
-    if own_settings and not (
-        isinstance(own_settings, Mapping) and all(each is None for each in own_settings.values())
-    ):
-        raise RowError("it has its own 'chat_template_kwargs'. Only ChatData's, for all rows, are supported")
     tools = row.get("tools")
-    if isinstance(tools, str):  # As Arrow tables keep schemas that differ.
-        with suppress(ValueError, RecursionError):
-            tools = json.loads(tools)
     if tools is not None and not isinstance(tools, list):
         raise RowError(f"'tools' must be a list of JSON schemas, not {type(tools).__name__}")
     return tools
@@ -102,6 +92,6 @@ def _message(given: Any, where: str) -> Message:
         message.setdefault("content", "")
     if not isinstance(message.get("content"), str):
         raise RowError(f"{where} needs a string as its 'content'")
-    if message.get("weight", 1) != 1:
-        raise RowError(f"{where} has a 'weight', which is not supported")
+    if message.get("weight", 1) not in (0, 1):
+        raise RowError(f"{where} has a 'weight' that is neither 0 nor 1")
     return message

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -35,6 +35,10 @@ class TokenSequence:
         ids = np.concatenate([prompt_ids, as_ids(completion)])
         return cls(ids, np.arange(len(ids)) >= len(prompt_ids))
 
+    def __reduce__(self) -> tuple[Any, tuple[bytes, bytes]]:
+        """NumPy's own pickles are several times slower."""
+        return _from_bytes, (as_ids(self.ids).tobytes(), self.trained.tobytes())
+
     @property
     def target_positions(self) -> NDArray[np.intp]:
         """Where the trained tokens are. Nothing predicts the first token, so it is never one."""
@@ -48,6 +52,10 @@ class TokenSequence:
     def inputs(self) -> Ids:
         """What the model must read: everything before the last trained token."""
         return self.ids[: self.target_positions[-1] if self.target_count else 0]
+
+
+def _from_bytes(ids: bytes, trained: bytes) -> TokenSequence:
+    return TokenSequence(np.frombuffer(ids, np.int32).copy(), np.frombuffer(trained, bool).copy())
 
 
 class Item(Protocol):

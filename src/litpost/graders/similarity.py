@@ -74,7 +74,10 @@ class Similarity(Grader):
         self._embedding, self._markers = embedding, markers
 
     def check(self, row: Row) -> None:
-        require(self._embedding and "saved_ids" in row, "Similarity works only as one of MRL's own graders.")
+        require(
+            self._embedding and "saved_ids" in row,
+            "Similarity works only as one of MRL's own graders, in its own episodes.",
+        )
 
     def __call__(self, completions: Sequence[Content], **columns: Any) -> list[Grade]:
         names = ("completion_ids", "reference_ids", "saved_ids", "history_ids", "mode")

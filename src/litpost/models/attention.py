@@ -33,7 +33,13 @@ def use_custom_attention(model: PreTrainedModel) -> None:
 
 def run_backbone(model: PreTrainedModel, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
     """The final hidden states of a flat list of tokens. Only `attention` knows how they relate."""
-    output = model.base_model(
+    return backbone_output(model, ids, positions, attention).last_hidden_state[0]
+
+
+def backbone_output(
+    model: PreTrainedModel, ids: Tensor, positions: Tensor, attention: Attention, **options: bool
+) -> Any:
+    return model.base_model(
         input_ids=ids[None],
         position_ids=positions[None],
         # Without a mask, Transformers waits on the device to search the positions for boundaries.
@@ -41,8 +47,8 @@ def run_backbone(model: PreTrainedModel, ids: Tensor, positions: Tensor, attenti
         use_cache=False,
         return_dict=True,
         litpost_attention=attention,
+        **options,
     )
-    return output.last_hidden_state[0]
 
 
 def for_scores(tensor: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
 """From a pack to the hidden state before each of its trained tokens."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,13 +13,25 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from litpost.data import Pack
-from litpost.models.attention import run_backbone, use_custom_attention
+from litpost.data import Demonstration, Pack, TokenSequence
+from litpost.data.sequences import Ids
+from litpost.errors import require
+from litpost.models.attention import backbone_output, use_custom_attention
+from litpost.models.loading import rope_switch
 from litpost.models.roles import refuse_reactive
 from litpost.models.routes import Route, find_route
 from litpost.models.sharding import Shards
 from litpost.models.tree_attention import TreeAttention
 from litpost.models.working_copy import Casts, WorkingCopy
+
+
+@dataclass(frozen=True, eq=False)
+class _ReadTo(TokenSequence):
+    length: int
+
+    @cached_property
+    def inputs(self) -> Ids:
+        return self.ids[: self.length]
 
 
 class Backbone:
@@ -49,6 +64,8 @@ class Backbone:
         self.dropout = dropout
         self.route = route or _announced_route(source)
         self.packed = not self.route.why_padded and not dropout  # A shared prefix would share its dropout.
+        self._rope_switch = rope_switch(source)
+        self._routes: list[Tensor] | None = None
         self._copy = WorkingCopy(source, self._casts)
         if self.packed:
             use_custom_attention(self._copy.model)
@@ -72,13 +89,51 @@ class Backbone:
 
     def states(self, pack: Pack) -> Tensor:
         """[trained tokens, width]. For a model that must use its own head, these are the logits."""
+        is_past = [self._read_length(each) > (self._rope_switch or math.inf) for each in pack.sequences]
+        if not any(is_past):
+            return self._states(pack)
+        found: dict[int, Tensor] = {}
+        for side in sorted(set(is_past)):  # Each with the frequencies that it would have alone.
+            own = {index: each for index, each in enumerate(pack.sequences) if is_past[index] == side}
+            whole = [_ReadTo(each.ids, each.trained, self._read_length(each)) for each in own.values()]
+            states = self._states(Pack([Demonstration(list(whole))], pack.device))
+            found |= zip(own, states.split([each.target_count for each in own.values()]), strict=True)
+        return torch.cat([found[index] for index in sorted(found)])
+
+    def _read_length(self, sequence: TokenSequence) -> int:
+        """What plain Transformers would be given. A scored sequence ends in a stand-in."""
+        return len(sequence.ids) - (self.source.get_output_embeddings() is None)
+
+    def _states(self, pack: Pack) -> Tensor:
         with self.running() as model:
             return self._copy.call(partial(self._run_tree if self.packed else self._run_padded, model, pack))
+
+    @contextmanager
+    def noting_routes(self) -> Iterator[list[Tensor]]:
+        """Collects a mixture of experts' router logits, of real tokens only."""
+        self._routes = []
+        try:
+            yield self._routes
+        finally:
+            self._routes = None
+
+    def _options(self) -> dict[str, bool]:
+        return {"output_router_logits": True} if self._routes is not None and torch.is_grad_enabled() else {}
+
+    def _note_routes(self, output: Any, is_real: Any = slice(None)) -> None:
+        if self._routes is not None and self._options():
+            require(
+                getattr(output, "router_logits", None),
+                "router_loss cannot apply: the model gives no router logits.",
+            )
+            self._routes += [each.flatten(0, -2)[is_real] for each in output.router_logits]
 
     def _run_tree(self, model: PreTrainedModel, pack: Pack) -> Tensor:
         tree = pack.tree
         attention = TreeAttention(tree, self.device)
-        hidden = run_backbone(model, pack.tensor(tree.ids), pack.tensor(tree.positions), attention)
+        ids, positions = pack.tensor(tree.ids), pack.tensor(tree.positions)
+        self._note_routes(output := backbone_output(model, ids, positions, attention, **self._options()))
+        hidden = output.last_hidden_state[0]
         nodes = [
             path[each.target_positions - 1] for path, each in zip(tree.paths, pack.sequences, strict=True)
         ]
@@ -91,7 +146,9 @@ class Backbone:
         for row, sequence in enumerate(pack.sequences):
             ids[row, : len(sequence.inputs)] = sequence.inputs
             mask[row, : max(len(sequence.inputs), 1)] = 1
-        states = self.route.padded_states(model, pack.tensor(ids), pack.tensor(mask))
+        output = self.route.padded_output(model, pack.tensor(ids), pack.tensor(mask), **self._options())
+        self._note_routes(output, np.flatnonzero(mask))
+        states = self.route.states_in(output)
         places = [row * width + each.target_positions - 1 for row, each in enumerate(pack.sequences)]
         return states.flatten(0, 1).index_select(0, pack.tensor(np.concatenate(places)))
 
@@ -102,6 +159,4 @@ def _announced_route(source: PreTrainedModel) -> Route:
     name = type(source).__name__
     if route.why_padded:
         rank_zero_warn(f"{name} takes the slower padded route, because {route.why_padded}.")
-    if getattr(source.config.get_text_config(), "output_router_logits", False):
-        rank_zero_warn(f"The config of {name} asks for a router loss, which litpost does not add.")
     return route

@@ -41,4 +41,4 @@ def trainable_copy(model: ModuleT, share_frozen: bool = False) -> ModuleT:
 def narrowed(values: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """In `dtype` if that is exact, as it is for weights that came from a checkpoint of that type."""
     narrow = values.to(dtype)
-    return narrow if torch.equal(narrow.to(values.dtype), values) else values
+    return narrow if values.is_meta or torch.equal(narrow.to(values.dtype), values) else values

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from os import PathLike
 from pathlib import Path
@@ -30,6 +30,10 @@ TokenizerSource = str | PathLike | PreTrainedTokenizerBase
 
 
 _stops_at_weights = ContextVar("stops_at_weights", default=False)
+_has_no_weights = ContextVar("has_no_weights", default=False)
+_hub_options: ContextVar[tuple[bool, Any, str | None]] = ContextVar(
+    "hub_options", default=(False, None, None)
+)
 
 
 class WeightsNeeded(BaseException):
@@ -37,13 +41,34 @@ class WeightsNeeded(BaseException):
 
 
 @contextmanager
-def stopping_at_weights() -> Iterator[None]:
-    """To check options and names only: `load_model` reads a config, and then raises `WeightsNeeded`."""
-    token = _stops_at_weights.set(True)
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _stops_at_weights.reset(token)
+        variable.reset(token)
+
+
+def stopping_at_weights() -> AbstractContextManager[None]:
+    """To check options and names only: `load_model` reads a config, and then raises `WeightsNeeded`."""
+    return _setting(_stops_at_weights, True)
+
+
+def without_weights() -> AbstractContextManager[None]:
+    """`load_model` reads only a config, and gives a model on the meta device."""
+    return _setting(_has_no_weights, True)
+
+
+def hub_options(
+    trust_remote_code: bool, name: Any = None, revision: str | None = None
+) -> AbstractContextManager[None]:
+    """For whatever is loaded meanwhile. The revision is of `name` alone, not of an adapter's base."""
+    return _setting(_hub_options, (trust_remote_code, name, revision))
+
+
+def pinned_revision(source: str | PathLike) -> str | None:
+    _, name, revision = _hub_options.get()
+    return revision if source == name else None
 
 
 def load_model(source: ModelSource, role: str) -> PreTrainedModel:
@@ -52,12 +77,16 @@ def load_model(source: ModelSource, role: str) -> PreTrainedModel:
     A loaded one is converted in place.
     """
     if isinstance(source, str | PathLike):
-        saved_as = from_pretrained(AutoConfig.from_pretrained, source, role).architectures or [""]
+        config = from_pretrained(AutoConfig.from_pretrained, source, role)
+        saved_as = config.architectures or [""]
         if _stops_at_weights.get():
             raise WeightsNeeded
         auto = (
             AutoModelForSequenceClassification if saved_as[0].endswith(_CLASSIFIER) else AutoModelForCausalLM
         )
+        if _has_no_weights.get():
+            with torch.device("meta"):
+                return auto.from_config(config, trust_remote_code=_hub_options.get()[0]).float()
         source, report = from_pretrained(
             auto.from_pretrained, source, role, dtype=torch.float32, output_loading_info=True
         )
@@ -93,8 +122,8 @@ def is_classifier(model: PreTrainedModel) -> bool:
 def adapter_base(source: str | PathLike, role: str) -> tuple[str, bool] | None:
     """If `source` holds an adapter: the name of its base model, and whether it is a classifier's."""
 
-    def read(name: str, **_: Any) -> Any:
-        path = find_adapter_config_file(name)
+    def read(name: str, revision: str | None, **_: Any) -> Any:
+        path = find_adapter_config_file(name, revision=revision)
         return path and json.loads(Path(path).read_text(encoding="utf-8"))
 
     if not (config := from_pretrained(read, source, role)):
@@ -136,12 +165,18 @@ def vocabulary_size(model: PreTrainedModel) -> int:
     return model.config.get_text_config().vocab_size
 
 
+def rope_switch(model: PreTrainedModel) -> int | None:
+    """With LongRoPE, one position past this changes the frequencies of the whole call."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
 def context_length(model: PreTrainedModel) -> int | None:
     """The longest sequence whose result does not depend on what else is in the call."""
+    if switch := rope_switch(model):
+        return switch
     config = model.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # One position past this changes the frequencies for all.
-        return rope["original_max_position_embeddings"]
     length = getattr(config, "max_position_embeddings", None)
     if length and rope.get("rope_type") == "yarn" and rope.get("factor"):
         return max(length, int(rope["factor"] * rope.get("original_max_position_embeddings", length)))
@@ -161,12 +196,17 @@ def lasting_name(model: PreTrainedModel) -> str:
 
 def from_pretrained(load: Callable[..., Any], source: str | PathLike, role: str, **options: Any) -> Any:
     try:
-        return load(location(source), trust_remote_code=False, **options)
+        is_trusted, revision = _hub_options.get()[0], pinned_revision(source)
+        return load(location(source), trust_remote_code=is_trusted, revision=revision, **options)
     except (OSError, ValueError, SafetensorError) as error:
         is_folder = Path(location(source)).is_dir()
         require(
             not (is_folder and Path(location(source), "export").is_dir()),
             f"{source} is a run folder. Its model is {Path(source, 'export')}.",
+        )
+        require(
+            "trust_remote_code" not in str(error),
+            f"The {role} {source} has code of its own. Read it, and set trust_remote_code: true to run it.",
         )
         where = "that folder" if is_folder else "a folder (none has that name) or the Hugging Face Hub"
         reason = str(error).strip().partition("\n")[0]

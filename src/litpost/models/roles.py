@@ -16,6 +16,7 @@ from litpost.models.loading import (
     load_model,
     load_tokenizer,
     location,
+    pinned_revision,
     vocabulary_size,
 )
 from litpost.models.lora import (
@@ -55,6 +56,8 @@ def load_trainable(
         # A loaded language model stays the caller's own.
         model = as_classifier(model if isinstance(source, str | PathLike) else trainable_copy(model))
     _check_kind(model, role, classifier)
+    if model.device.type == "meta":
+        return model
     if adapted_layers(model):
         unfreeze_adapter(model)
     elif isinstance(lora, str | PathLike):
@@ -118,7 +121,10 @@ def check_reads_same_ids(
 def _with_its_adapter(source: Any, role: str) -> PreTrainedModel:
     if isinstance(source, str | PathLike) and (base := adapter_base(source, role)):
         name, is_for_scores = base
+        require(not pinned_revision(source), f"revision cannot apply: the {role} is an adapter.")
         model = load_model(name, f"{role}'s base model")
+        if model.device.type == "meta":
+            return model
         if is_for_scores and not is_classifier(model):
             model = as_classifier(model)
         load_adapter(model, location(source))
@@ -144,5 +150,5 @@ def refuse_reactive(model: PreTrainedModel) -> None:
 def _check_kind(model: PreTrainedModel, role: str, classifier: bool) -> None:
     kind = "sequence classifier, as RewardModeling exports" if classifier else "causal language model"
     require(is_classifier(model) == classifier, f"The {role} must be a {kind}, not a {type(model).__name__}.")
-    if classifier:
+    if classifier and model.device.type != "meta":
         check_classifier(model, role)

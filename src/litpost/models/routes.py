@@ -1,6 +1,7 @@
 """Finds out which fast paths give a model's own results, by running both."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,9 +28,11 @@ class Route:
     why_padded: str | None
     own_head: bool
 
-    def padded_states(self, model: PreTrainedModel, ids: Tensor, mask: Tensor) -> Tensor:
+    def padded_output(self, model: PreTrainedModel, ids: Tensor, mask: Tensor, **options: bool) -> Any:
         module = model if self.own_head else model.base_model
-        output = module(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True)
+        return module(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True, **options)
+
+    def states_in(self, output: Any) -> Tensor:
         return output.logits if self.own_head else output.last_hidden_state
 
 
@@ -68,8 +71,8 @@ def _ignores_padding(model: PreTrainedModel, route: Route) -> bool:
     mask = torch.ones_like(ids)
     mask[0, 5:] = 0
     padded, alone = (
-        route.padded_states(model, ids, mask),
-        route.padded_states(model, ids[:2, :5], mask[:2, :5]),
+        route.states_in(route.padded_output(model, ids, mask)),
+        route.states_in(route.padded_output(model, ids[:2, :5], mask[:2, :5])),
     )
     return _agree(padded[:2, :5], alone)
 

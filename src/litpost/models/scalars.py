@@ -25,6 +25,8 @@ def scalars(head: nn.Module, states: Tensor) -> Tensor:
 @torch.no_grad()
 def new_scalar_head(backbone: PreTrainedModel, bias: bool = False) -> nn.Linear:
     """Small enough to start near 0, and large enough to pass the backbone a gradient."""
+    if backbone.device.type == "meta":  # Only its rows are being inspected.
+        return nn.Linear(1, 1, bias, device="meta")
     width = _probe(backbone).shape[-1]
     head = nn.utils.skip_init(nn.Linear, width, 1, bias=bias, device=backbone.device)
     head.weight.copy_(
@@ -50,7 +52,7 @@ def as_classifier(model: PreTrainedModel) -> PreTrainedModel:
     if isinstance(getattr(classifier, "score", None), nn.Linear):
         classifier.score = new_scalar_head(backbone_of(model), classifier.score.bias is not None)
     require(
-        not any(weight.is_meta for weight in classifier.parameters()),
+        model.device.type == "meta" or not any(weight.is_meta for weight in classifier.parameters()),
         f"{name} cannot be a reward model: its classifier is not a linear layer on the last token.",
     )
     return classifier.train(model.training)

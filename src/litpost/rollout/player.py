@@ -16,7 +16,7 @@ from litpost.data.tool_calls import CallFormat
 from litpost.distributed import Ranks
 from litpost.environments import Tools
 from litpost.environments.factory import EnvironmentFactory, EnvironmentSource
-from litpost.errors import UsageError, printable, require, require_between, require_count
+from litpost.errors import RowError, UsageError, printable, require, require_between, require_count
 from litpost.graders import Grader, Panel, TrainerState
 from litpost.graders.interface import GraderFunction
 from litpost.graders.panel import DEFAULT_TIMEOUT
@@ -90,6 +90,10 @@ class Player:
             not (chat and self.environments) or chat.wraps_strings,
             "An environment needs a tokenizer with a chat template, and raw_prompts: false.",
         )
+        if self.environments and any(
+            each is not None for each in (row.get("chat_template_kwargs") or {}).values()
+        ):
+            raise RowError("its own 'chat_template_kwargs' cannot apply with an environment. Set ChatData's")
         has_prompt = has(row, "prompt") or has(row, "messages")
         if chat and (has_prompt or self.environments is None):
             prompt = Prompt.from_row(row, chat)

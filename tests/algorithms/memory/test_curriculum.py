@@ -1,9 +1,10 @@
+import json
 from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from litpost import MRL, ChatData, ReactiveModel, RunStopped, Stage, UsageError, history
@@ -182,6 +183,36 @@ def test_a_training_metric_ends_a_stage_with_no_validation():
     assert names_in("stages/stage_1") == ["final"]
 
 
+def test_monitors_wait_for_their_stage_and_lightning_sees_the_true_rates():
+    name = "val/stages/stage_2/reward"
+    callbacks = [
+        RunCheckpoint(monitor=name),
+        ExportModel(monitor=name),
+        StopEarly("val/stages/stage_1/reward", patience=1, min_delta=9),
+        LearningRateMonitor("step"),
+    ]
+    module, data = (
+        mrl({"epochs": 9, "lr": 0.01}, {"epochs": 4, "lr": 0.002}),
+        ChatData(uneven_rows(), uneven_rows(), validation_batch_size=2),
+    )
+    found = fit(
+        module,
+        data,
+        -1,
+        callbacks,
+        enable_checkpointing=True,
+        default_root_dir="run",
+        logger=CSV(),
+        log_every_n_steps=1,
+        limit_val_batches=1,
+    )
+    assert found.series("train/stage") == [1, 1, 2, 2, 2, 2] and len(module.trajectories["val"]) == 2 * 3
+    best = history("run")[name].idxmax()
+    assert names_in("run/checkpoints/best") == [f"step_{best:06}.ckpt"]
+    assert json.loads(Path("run/exports/best/training.json").read_text())["step"] == best
+    assert history("run")["lr-AdamW/pg1"].dropna().tolist() == found.series("train/lr")
+
+
 def curriculum(folder, callbacks=(), options=None, saver=None, steps=-1, **settings):
     """Stages of 4 (cut short from 6), 4 and 2 steps, with every kind of state."""
     stages = [
@@ -247,8 +278,9 @@ def test_a_resume_is_exact_within_a_stage_and_across_a_boundary():
 
 
 def test_a_run_cut_by_max_steps_goes_on_from_a_stages_end():
-    for steps in (4, 8):
+    for steps in (4, 6, 8):
         curriculum("cut", steps=steps)
+        assert Path("cut/stages/stage_2/final/critic").exists() == (steps > 4)
     assert torch.equal(curriculum("cut").weights, curriculum("whole").weights)
 
 
@@ -316,6 +348,9 @@ def test_two_ranks_train_unfreeze_and_resume_as_one_does():
         ([{"unfreeze": [1, 2, 3]}], {}, "unfreeze must be an epoch"),
         ([{"unfreeze": [4, 3, 2, 1]}], {}, "rising epochs"),
         ([{"unfreeze": lambda epoch: ["encoder"]}], {}, "some of rest, memory, cross_attention"),
+        ([{"unfreeze": lambda epoch: {"memory": -1}}], {}, "rate for memory must be"),
+        ([{"callbacks": [EarlyStopping("val/reward")]}], {}, "Use StopEarly"),
+        ([{}], {"min_steps": 2}, "cannot apply to a curriculum"),
         ([{"name": "../up"}], {}, "only letters"),
         ([{"name": "a"}, {"name": "a"}], {}, "the same name"),
         ([{"callbacks": [RunCheckpoint()]}], {}, "RunCheckpoint cannot apply to one stage"),

@@ -11,9 +11,9 @@ from torch import Tensor
 from litpost.algorithms.memory.curriculum import CurriculumModule
 from litpost.algorithms.memory.episodes import MemoryEpisode, MemoryPlayer
 from litpost.algorithms.policy_gradient import PolicyGradientModule
-from litpost.data import Batch, Prompt, Row
+from litpost.data import Batch, ChatFormat, Prompt, Row
 from litpost.data.interactions import Conversation
-from litpost.errors import require
+from litpost.errors import RowError, require
 from litpost.graders import Grader, Similarity
 from litpost.graders.interface import GraderFunction
 from litpost.models.loading import ModelSource
@@ -63,12 +63,14 @@ class CollectingModule(CurriculumModule, PolicyGradientModule, ABC):
     def players(self) -> list[Player]:
         return self._players
 
-    def conversation(self, stage: int, row: Row) -> Conversation:
+    def conversation(self, stage: int, row: Row, chat: ChatFormat) -> Conversation:
         self.rules.room_for_prompt(self.context_length)
         found = Conversation.from_row(
             row, self.form, self.stages[stage].interactions, self.rules.max_new_tokens
         )
         for turn in range(1, len(found.texts)):
+            if "mode" in {*found.columns, *found.texts[turn]}:
+                raise RowError("MRL gives graders a 'mode' of its own. Rename that column with `columns`")
             self._players[stage].graders.check(MemoryEpisode(found).grader_columns(turn, "multi_step"))
         return found
 
@@ -100,24 +102,20 @@ class CollectingModule(CurriculumModule, PolicyGradientModule, ABC):
         return episodes
 
     def evaluate(self, batch: Batch) -> None:
-        """All of the stage's validation: greedy, from a new memory, and with the model's own answers."""
+        """Greedy, from a new memory, with the model's own answers. Another stage may have more batches."""
         batches, player = self.rows[self.place.stage]["validation"], self._memory_player()
-        rows: Any = batches.examples
-        for start in range(0, len(rows), batches.size):
-            places, seed = (
-                range(len(rows))[start : start + batches.size],
-                derive_seed(Purpose.VALIDATION, start),
-            )
-            episodes = [MemoryEpisode(rows[index]) for index in places]
-            player.play(episodes, lambda prompts, turn: self._play(Batch(prompts, 0, ()), 1, 0.0, seed))  # noqa: B023
-            self._record_by_interaction(episodes)
-            self.tell("on_episodes", episodes)
-            if self.ablations:
-                wiped, swapped = ([MemoryEpisode(rows[index]) for index in places] for _ in range(2))
-                for index, each in zip(places, swapped, strict=True):
-                    each.written = [rows[index - 1].sequences[0].ids]
-                player.play(wiped, partial(self._ablated, "reward_wiped"), is_wiped=True)
-                player.play(swapped, partial(self._ablated, "reward_swapped"))
+        rows, seed = batches.examples, derive_seed(Purpose.VALIDATION, batch.index)
+        if not (places := range(len(rows))[batch.index * batches.size :][: batches.size]):
+            return
+        episodes, wiped, swapped = ([MemoryEpisode(rows[index]) for index in places] for _ in range(3))
+        player.play(episodes, lambda prompts, turn: self._play(Batch(prompts, 0, ()), 1, 0.0, seed))
+        self._record_by_interaction(episodes)
+        self.tell("on_episodes", episodes)
+        if self.ablations:
+            for index, each in zip(places, swapped, strict=True):
+                each.written = [rows[index - 1].sequences[0].ids]
+            player.play(wiped, partial(self._ablated, "reward_wiped"), is_wiped=True)
+            player.play(swapped, partial(self._ablated, "reward_swapped"))
 
     def _ablated(self, name: str, prompts: list[Prompt], turn: int) -> list[Trajectory]:
         occasion = replace(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping, WeightAveraging
 from lightning.pytorch.utilities import rank_zero_info
 
 from litpost.algorithms.memory.module import ReactiveModule
@@ -15,7 +16,7 @@ from litpost.algorithms.memory.stage import Stage
 from litpost.algorithms.memory.stage_callbacks import StageCallbacks
 from litpost.algorithms.optimization import WeightGroup, set_rates
 from litpost.checkpoints.run_folder import set_aside
-from litpost.data import Batch, ChatData, Row
+from litpost.data import Batch, ChatData, ChatFormat, Row
 from litpost.data.interactions import Conversation
 from litpost.data.module import Batches
 from litpost.errors import UsageError, require, require_local
@@ -45,6 +46,8 @@ class CurriculumModule(ReactiveModule, ABC):
         stages: The curriculum. Defaults to one stage with `Stage`'s defaults.
     """
 
+    advice_when_finished = "To go on, start a new run from a model in its stages folder."
+
     def __init__(self, actor: ModelSource, stages: list[Stage] | None = None, **kwargs: Any) -> None:
         self.stages = [Stage()] if stages is None else stages
         is_curriculum = isinstance(self.stages, list | tuple) and all(
@@ -59,7 +62,7 @@ class CurriculumModule(ReactiveModule, ABC):
         self.rows: list[dict[str, Batches]] = []
 
     @abstractmethod
-    def conversation(self, stage: int, row: Row) -> Conversation:
+    def conversation(self, stage: int, row: Row, chat: ChatFormat) -> Conversation:
         """One row, as that stage needs it."""
 
     @abstractmethod
@@ -95,18 +98,19 @@ class CurriculumModule(ReactiveModule, ABC):
         self.rows = [{} for _ in self.stages]
         for index in range(len(self.stages))[0 if "train" in splits else -1 :]:
             for split in splits:
-                source, encode = self.stages[index].sources.get(split), partial(self.conversation, index)
+                source = self.stages[index].sources.get(split) or data.sources[split]
+                jobs = data.jobs(source, partial(self.conversation, index), self.chat, self.context_length)
                 try:
-                    rows = data.prepared(
-                        split, encode, self.context_length, source, f"{split} of {self.names[index]}"
-                    )
+                    rows = data.prepared(f"{split} of {self.names[index]}", jobs)
                 except UsageError as error:
                     raise UsageError(f"In the stage {self.names[index]}: {error}") from error
                 is_trained = split == "train"
                 size = data.batch_size if is_trained else data.validation_batch_size
                 self.rows[index][split] = Batches(rows, size, is_trained and data.shuffle)
         return {
-            split: 1 if split == "validation" else sum(map(self._length, range(len(self.stages))))
+            split: max(len(each.get(split, ())) for each in self.rows)
+            if split == "validation"
+            else sum(map(self._length, range(len(self.stages))))
             for split in splits
         }
 
@@ -151,6 +155,23 @@ class CurriculumModule(ReactiveModule, ABC):
                 "max_epochs cannot apply: each stage has its own epochs.",
             )
             self.trainer.fit_loop.max_epochs = 1
+            self._refuse_what_knows_no_stages()
+
+    def _refuse_what_knows_no_stages(self) -> None:
+        trainer = self.trainer
+        require(
+            not trainer.min_steps and not trainer.min_epochs,
+            "min_steps and min_epochs cannot apply to a curriculum.",
+        )
+        is_whole = trainer.limit_train_batches == 1 and isinstance(trainer.limit_train_batches, float)
+        require(
+            is_whole or not self._saves, "limit_train_batches cannot apply to a curriculum. Use max_steps."
+        )
+        for each in (*trainer.callbacks, *self._watchers.all):  # type: ignore[attr-defined]
+            require(
+                not isinstance(each, EarlyStopping), "EarlyStopping knows nothing of stages. Use StopEarly."
+            )
+            require(not isinstance(each, WeightAveraging), "WeightAveraging cannot apply to a curriculum.")
 
     def on_train_start(self) -> None:
         self.trainer.should_stop |= self.place.is_finished
@@ -160,10 +181,17 @@ class CurriculumModule(ReactiveModule, ABC):
             self._end_stage()
         elif not self.global_step:
             self.tell("on_stage_start")
+        self._set_rates()
+
+    def _set_rates(self) -> None:
+        """For the next step, before any callback looks."""
+        if not (self._is_over() or self.place.is_finished):
+            self._current_rates = self._rates()
+            set_rates(self.trainer.optimizers[0], self.groups, self._current_rates)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        self._current_rates = self._rates()
-        set_rates(self.trainer.optimizers[0], self.groups, self._current_rates)
+        if self.place.stage and not self.stage_step:  # The last stage's values are not this one's.
+            self.trainer.callback_metrics.clear()
         super().on_train_batch_start(batch, batch_idx)
 
     def on_train_batch_end(self, *arguments: Any) -> None:
@@ -171,6 +199,9 @@ class CurriculumModule(ReactiveModule, ABC):
         is_last = self._is_over() and self.place.stage == len(self.stages) - 1
         self.trainer.should_stop |= is_last
         super().on_train_batch_end(*arguments)
+        if is_epoch_done:
+            self.tell("on_stage_epoch_end")
+        self._set_rates()
         if self.trainer.enable_validation and "validation" in self.rows[self.place.stage]:
             if is_epoch_done or self._is_over():
                 self.request_validation()
@@ -184,6 +215,15 @@ class CurriculumModule(ReactiveModule, ABC):
                 self._save("best")
             if self._is_over():
                 self._end_stage()
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        if self.stage_step and not self.place.is_finished:  # Steps, time or tokens ran out.
+            self._save("final")
+
+    def awaits_stage(self, metric: str) -> bool:
+        """Whether the metric is one that some stage logs."""
+        return any(metric.endswith(f"/stages/{stage}/{name}") for stage in self.names for name in _PER_STAGE)
 
     def stop_early(self) -> bool:
         was_going = bool(self.stage_step) and not self._is_over()
@@ -205,6 +245,7 @@ class CurriculumModule(ReactiveModule, ABC):
         earlier, self.place = self.peak_rates(self.stage), Place(self.place.stage + 1, self.global_step)
         if self.peak_rates(self.stage) != earlier:
             self.trainer.optimizers[0].state.clear()
+        self._set_rates()
         self.tell("on_stage_start")
 
     def tell(self, hook: str, *arguments: Any) -> None:

@@ -104,6 +104,9 @@ class Stage:
         given = {"train": train, "validation": validation}
         self.sources = {split: Source(rows, split) for split, rows in given.items() if rows is not None}
         self.watchers = list(callbacks or ())
+        require(
+            random_resets_from < epochs, "random_resets_from cannot apply: the stage ends before that epoch."
+        )
         for epoch in range(epochs):
             self.unfrozen(epoch)
 
@@ -113,7 +116,11 @@ class Stage:
             given = self.unfreeze(epoch)
             is_parts = isinstance(given, Mapping | list | tuple | set) and set(given) <= set(PARTS)
             require(is_parts, f"unfreeze must return some of {', '.join(PARTS)}; it gave {given!r:.80}.")
-            return dict(given) if isinstance(given, Mapping) else dict.fromkeys(given)
+            rates = dict(given) if isinstance(given, Mapping) else dict.fromkeys(given)
+            require_between(
+                0, math.inf, **{f"unfreeze's rate for {name}": each or 0 for name, each in rates.items()}
+            )
+            return rates
         phases = _phases(self.unfreeze)
         found: dict[str, float | None] = dict.fromkeys(PARTS[1:])
         for (start, rate), (parts, added) in zip(phases, _PHASES[-len(phases) :], strict=True):
@@ -125,7 +132,7 @@ class Stage:
 def _phases(given: Any) -> list[tuple[int, float | None]]:
     entries = given if isinstance(given, Sequence) else [given]
     phases: Any = [tuple(each) if isinstance(each, Sequence) else (each, None) for each in entries]
-    epochs = [each[0] for each in phases if len(each) == 2 and isinstance(each[0], int) and each[0] >= 0]
+    epochs = [each[0] for each in phases if len(each) == 2 and type(each[0]) is int and each[0] >= 0]
     require(
         len(epochs) == len(phases) == (4 if entries is given else 1)
         and epochs == sorted(epochs)

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from litpost.errors import require
 
 _TO_ALL = ("setup", "teardown", "on_fit_start", "on_fit_end", "on_train_start", "on_exception")
-_OURS = ("on_stage_start", "on_episodes", "on_stage_end")
+_OURS = ("on_stage_start", "on_episodes", "on_stage_epoch_end", "on_stage_end")
 
 
 class StageCallbacks(Callback):

@@ -25,6 +25,8 @@ class MemoryAware(ReactiveModule):
         detach_memory: Let an answer's gradient reach only the last write, and not the whole conversation.
     """
 
+    encoding_options = ("interactions",)
+
     def __init__(
         self,
         actor: ModelSource,

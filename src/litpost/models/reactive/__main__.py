@@ -7,7 +7,8 @@ from jsonargparse import ArgumentParser
 from transformers import PreTrainedConfig
 
 from litpost.data.interactions import texts_in
-from litpost.data.sources import Source
+from litpost.data.layouts import standardised
+from litpost.data.sources import Source, row_of
 from litpost.errors import RowError, UsageError, printable
 from litpost.models.reactive.config import ReactiveConfig
 from litpost.models.reactive.new import write_new_model
@@ -25,18 +26,18 @@ def main() -> None:
     options = parser.parse_args().as_dict()
     folder, rows, _ = (options.pop(name) for name in ("folder", "rows", "config"))
     try:
-        model = write_new_model(folder, list(_texts(Source(rows, "training"))), **options)
+        model = write_new_model(folder, list(_texts(Source(rows, "train"))), **options)
     except UsageError as error:
         sys.exit(f"error: {printable(error)}")
     print(f"Wrote {model.num_parameters():,} weights and {model.config.vocab_size:,} tokens to {folder}")
 
 
 def _texts(source: Source) -> Iterator[str]:
-    for number, record in source.records():
+    for place, record in (each for part in source.parts for each in part.records()):
         try:
-            yield from texts_in(source.parse(record))
+            yield from texts_in(standardised(row_of(record), {}, has_template=True))
         except RowError as error:
-            raise UsageError(f"{source.name}, {source.record_name} {number}: {error}.") from None
+            raise UsageError(f"{place}: {error}.") from None
 
 
 if __name__ == "__main__":
