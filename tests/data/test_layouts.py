@@ -137,6 +137,28 @@ LAYOUTS = {
         },
         PAIR | {"prompt": chat("H", "B", "Q")},
     ),
+    "llama calls": (sft, json.loads(json.dumps(CALLING).replace('"arguments"', '"parameters"')), CALLING),
+    "developer": (
+        sft,
+        {"messages": [SYSTEM | {"role": "developer"}, *chat("Q", "A")]},
+        {"messages": [SYSTEM, *chat("Q", "A")]},
+    ),
+    "anthropic prompt": (
+        dpo,
+        {"prompt": "\n\nHuman: Q\n\nAssistant:", "chosen": " Yes", "rejected": " No"},
+        PAIR,
+    ),
+    "system beside whole pairs": (
+        dpo,
+        {
+            "system": "Be kind",
+            "prompt": "Q",
+            "chosen": chat("Q", "Yes"),
+            "rejected": chat("Q", "No"),
+            "tools": "",
+        },
+        PAIR | {"prompt": [SYSTEM, *chat("Q")]},
+    ),
     "messages as text": (sft, {"messages": json.dumps(chat("Q", "A"))}, {"messages": chat("Q", "A")}),
 }
 
@@ -173,6 +195,32 @@ def test_labels_scores_and_steps_are_read_from_text():
     )
     [(reply, label)] = row.replies
     assert label is False and module.tokenizer.decode(reply.sequences[0].ids).endswith("One\nTwo<|im_end|>")
+
+
+def test_messages_in_a_table_or_a_data_frame_are_messages():
+    pd.DataFrame([{name: json.dumps(each) for name, each in PAIR.items()}]).to_csv("a.csv")
+    assert tokens("a.csv", dpo()) == tokens([PAIR], dpo())
+    pd.DataFrame([CALLING]).to_parquet("a.parquet")
+    assert tokens(pd.read_parquet("a.parquet").to_dict("records"), templated()) == tokens(
+        [CALLING], templated()
+    )
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "message"),
+    [
+        ("phi3", [*chat("Q"), RESULT, *chat("", "A")[1:]], "message 2, whose role is tool"),
+        ("smollm3", [*chat("Q"), SYSTEM, *chat("", "A")[1:]], "message 2, whose role is system"),
+        (
+            "llama3_1",
+            [*chat("Q"), CALLING["messages"][1] | {"content": "Let me see"}],
+            "the text beside its tool calls",
+        ),
+    ],
+)
+def test_text_that_a_template_would_drop_is_refused(template, messages, message):
+    with pytest.raises(UsageError, match=f"would leave out {message}"):
+        tokens([{"messages": messages}], templated(sft, template))
 
 
 def test_a_key_within_a_column_can_be_named():

@@ -25,7 +25,7 @@ from litpost.data.mixture import Mixture
 from litpost.data.store import Store
 from tests.processes import on_ranks, started, wait_until
 from tests.runs import ALGORITHMS, run, run_until
-from tests.support import build, sft
+from tests.support import build, grpo, sft
 from tests.tiny import FORGETFUL, tiny_tokenizer
 
 ROWS = [
@@ -179,10 +179,43 @@ def test_a_file_that_is_not_clear_is_refused_with_its_cause(name, content, messa
         tokens(saved(name, content))
 
 
-def test_a_folder_of_several_splits_is_not_trained_on_whole():
-    in_files("parts/train.jsonl", "parts/test.jsonl")
-    with pytest.raises(UsageError, match="holds test and train files"):
+@pytest.mark.parametrize("names", [("train", "test"), ("data", "test"), ("training", "evaluation")])
+def test_a_folder_of_several_splits_is_not_trained_on_whole(names):
+    in_files(*(f"parts/{name}.jsonl" for name in names))
+    with pytest.raises(UsageError, match="For train, name a file or give a split"):
         tokens("parts")
+    assert tokens({"path": "parts", "split": names[0]}) == tokens(ROWS[:3])
+
+
+def test_no_key_is_on_both_sides_of_a_mixture():
+    def groups(count):
+        return saved(
+            f"{count}.jsonl", "\n".join(json.dumps({"text": str(each), "key": each}) for each in range(count))
+        )
+
+    for count in range(3, 12):
+        sides = (
+            tokens([groups(50), groups(count)], split=each, validation_fraction=0.2, split_by="key")
+            for each in ("train", "validation")
+        )
+        train, validation = ({str(row) for row in side} for side in sides)
+        assert not train & validation and len(train | validation) == 50
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (lambda: [{"path": "a", "wieght": 2}], "no option 'wieght'. Did you mean 'weight'"),
+        (lambda: {"path": SOURCES["saved"](), "split": "test"}, "was saved whole"),
+        (lambda: {"path": SOURCES["csv"](), "columns": ["a"]}, "columns must map"),
+        (lambda: Dataset.from_list(ROWS).with_transform(dict), "has a transform"),
+        (lambda: saved("a.tsv", 'text\tb\n"open\tx\nlost\t5"\n'), "a quote runs on"),
+        (lambda: saved("a.csv", table().encode("utf-16")), "is not UTF-8"),
+    ],
+)
+def test_a_source_that_would_be_misread_is_refused(source, message):
+    with pytest.raises(UsageError, match=message):
+        tokens(source())
 
 
 @given(st.lists(st.tuples(st.integers(1, 30), st.floats(0.1, 1)), min_size=2, max_size=4))
@@ -285,6 +318,11 @@ class TestCache:
         for path in Path("cache").glob("*.rows"):
             os.truncate(path, 100)
         assert tokens(saved("a.jsonl", LINES)) == tokens(ROWS)
+
+    def test_a_mended_grader_is_asked_again(self):
+        with pytest.raises(UsageError, match="takes 'answer'"):
+            prepared(saved("a.jsonl", LINES), grpo(graders=[lambda completions, answer: None]))
+        assert len(prepared("a.jsonl", grpo(graders=[lambda completions: None]))[0]) == 4
 
     def test_a_users_own_encoding_is_never_cached(self):
         class Own(SFT):

@@ -14,7 +14,7 @@ from litpost.algorithms.trainer_settings import check_trainer, compute_type, dat
 from litpost.checkpoints.settings import Settings, constructor_arguments, described, readable
 from litpost.cluster.failures import FailTogether
 from litpost.cluster.strategies import ShardedStrategy
-from litpost.data import ChatFormat, Planner
+from litpost.data import ChatData, ChatFormat, Planner
 from litpost.data.rows import Content
 from litpost.distributed import Ranks
 from litpost.errors import require, require_count
@@ -212,6 +212,9 @@ class ActorModule(LightningModule):
         """A reactive model's context holds one interaction, and it takes any number."""
         return None if self.is_reactive else self.context_length
 
+    def check_data(self, data: ChatData) -> None:
+        """Refuses settings of the data that cannot apply to this algorithm."""
+
     def max_row_length(self) -> int | None:
         """Rows past a switch of RoPE take a call of their own, which sharded ranks would not all make."""
         if self._trainer is not None and isinstance(self.trainer.strategy, ShardedStrategy):
@@ -277,6 +280,7 @@ class ActorModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer)
+        self.check_data(data_of(self.trainer))
         self._end_run()  # Lightning has no teardown after an exception.
         device, dtype = self.trainer.strategy.root_device, compute_type(self.trainer)
         is_sharded = isinstance(self.trainer.strategy, ShardedStrategy)

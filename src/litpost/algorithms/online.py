@@ -9,12 +9,11 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
 from litpost.algorithms.base import PostTrainingModule
-from litpost.algorithms.trainer_settings import data_of
-from litpost.data import Batch, ChatFormat, Prompt, Row
+from litpost.data import Batch, ChatData, ChatFormat, Prompt, Row
 from litpost.data.examples import CANNOT_TRUNCATE_PROMPTS
 from litpost.environments.factory import EnvironmentSource
 from litpost.errors import require, require_count
-from litpost.graders import Grader
+from litpost.graders import Combined, Grader
 from litpost.graders.interface import GraderFunction
 from litpost.graders.panel import DEFAULT_TIMEOUT
 from litpost.models import vocabulary_size
@@ -123,15 +122,23 @@ class OnlineModule(PostTrainingModule):
         return self.player.encode(row, chat)
 
     def encoding_key(self) -> Any:
-        """An environment's check of a row may read files, or start processes."""
-        return None if self.player.environments else super().encoding_key()
+        """Which rows are usable depends on the graders. A check that is not ours may depend on anything."""
+        members = self.player.graders.members.values()
+        checks = (getattr(each.grader, "check", Grader.check) for each in members)
+        is_known = all(each.__module__.startswith("litpost.") for each in checks) and not any(
+            isinstance(each.grader, Combined) for each in members
+        )
+        key = super().encoding_key() if is_known and not self.player.environments else None
+        return key and [key, [each.required for each in members]]
+
+    def check_data(self, data: ChatData) -> None:
+        require(self.is_reactive or data.long_rows != "truncate", CANNOT_TRUNCATE_PROMPTS)
 
     def players(self) -> list[Player]:
         return [self.player]
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        require(self.is_reactive or data_of(self.trainer).long_rows != "truncate", CANNOT_TRUNCATE_PROMPTS)
         for player in self.players():
             player.graders.place(self.trainer.strategy.root_device, self.runners.dtype)
 

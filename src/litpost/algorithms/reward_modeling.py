@@ -7,8 +7,7 @@ import numpy as np
 from torch.nn.functional import logsigmoid
 
 from litpost.algorithms.base import PostTrainingModule
-from litpost.algorithms.trainer_settings import data_of
-from litpost.data import ChatFormat, Pack, Rating, Row
+from litpost.data import ChatData, ChatFormat, Pack, Rating, Row
 from litpost.data.preferences import CANNOT_TRUNCATE_SCORED
 from litpost.errors import require, require_between
 from litpost.models import Backbone
@@ -64,6 +63,5 @@ class RewardModeling(PostTrainingModule):
     def backbones(self) -> list[Backbone]:
         return [self.runner(backbone_of(self.actor), Backbone)]
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        require(data_of(self.trainer).long_rows != "truncate", CANNOT_TRUNCATE_SCORED)
+    def check_data(self, data: ChatData) -> None:
+        require(data.long_rows != "truncate", CANNOT_TRUNCATE_SCORED)

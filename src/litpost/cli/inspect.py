@@ -15,7 +15,7 @@ from litpost.cli.preflight import UnstartedCLI
 from litpost.cli.training import plain_errors
 from litpost.data import Prompt, TokenSequence
 from litpost.data.preparation import Account, Outcome, Preparation
-from litpost.errors import UsageError, printable
+from litpost.errors import UsageError, printable, require
 from litpost.models.loading import without_weights
 
 _BINS, _LONGEST_BAR = 10, 40
@@ -34,6 +34,8 @@ def run(arguments: list[str]) -> None:
     with plain_errors(), without_weights():
         cli = UnstartedCLI(["fit", *rest])
         data, module = cli.built("data"), cli.built("model")
+        require("train" in data.sources, "There is no train data: set data.train.")
+        module.check_data(data)
         data.run_preparation = partial(
             _show, Console(highlight=False, soft_wrap=True), options.rows, refusals
         )

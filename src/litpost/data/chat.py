@@ -24,7 +24,8 @@ Tools = list[dict[str, Any]] | None
 
 # Stands in for a reply, to show what the template writes around one.
 STAND_IN = "LitpostStandInReply"
-_USE_OURS = "Set chat_template to chatml, which writes them"
+_USE_OURS = "Set chat_template to chatml, which writes all"
+_OTHER_NAMES = {"developer": "system", "ipython": "tool"}
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _STAND_IN_TURN = {"role": "assistant", "content": STAND_IN}
 
@@ -88,6 +89,7 @@ class ChatFormat:
                 return as_ids(self.tokenize(prompt, raw=True)[0])
             prompt = self.prompt_turns(prompt)
         self._check_tools_are_written(prompt, tools)
+        self._check_texts_are_written(prompt, tools, with_calls=False)  # A sampled call may have any text.
         continues = prompt[-1]["role"] == "assistant"
         text = self.render(
             prompt, tools, add_generation_prompt=not continues, continue_final_message=continues
@@ -118,6 +120,7 @@ class ChatFormat:
         the template rewrites earlier turns (dropping their reasoning, say): then a new one starts.
         """
         self._check_tools_are_written(messages, tools)
+        self._check_texts_are_written(messages, tools)
         passages: list[_Passage] = []
         for index in range(trained_from, len(messages)):
             if messages[index]["role"] != "assistant" or messages[index].get("weight") == 0:
@@ -131,6 +134,7 @@ class ChatFormat:
     def transcript(self, messages: list[Message], tools: Tools = None) -> Ids:
         """A finished conversation, exactly as the template writes it."""
         self._check_tools_are_written(messages, tools)
+        self._check_texts_are_written(messages, tools)
         return as_ids(self.tokenize(self.render(messages, tools))[0])
 
     def written(self, history: list[Message], reply: Message, tools: Tools) -> str:
@@ -166,6 +170,35 @@ class ChatFormat:
         if tools and self.render(messages, tools) == self.render(messages, None):
             raise RowError(f"it has 'tools', which the chat template would leave out. {_USE_OURS}")
 
+    def _check_texts_are_written(
+        self, messages: list[Message], tools: Tools, with_calls: bool = True
+    ) -> None:
+        """Templates also pass over roles that they do not know. Each kind of message is tried once."""
+        for index, each in enumerate(messages):
+            has_calls = bool(each.get("tool_calls"))
+            is_usual = each["role"] in ("user", "assistant") and not (has_calls and with_calls)
+            kind = (each["role"], index > 0)
+            if is_usual or not each["content"].strip() or kind in self._written_kinds:
+                continue
+            tried = [*messages[:index], each | {"content": STAND_IN}, *messages[index + 1 :]]
+            # Some write it only when asked to reply.
+            while tried[-1]["role"] == "assistant" and len(tried) > index + 1:
+                tried.pop()
+            if STAND_IN not in self.render(
+                tried, tools, add_generation_prompt=tried[-1]["role"] != "assistant"
+            ):
+                what = (
+                    "the text beside its tool calls"
+                    if has_calls
+                    else f"message {index + 1}, whose role is {each['role']}"
+                )
+                raise RowError(f"the chat template would leave out {what}. {_USE_OURS}")
+            self._written_kinds.add(kind)
+
+    @cached_property
+    def _written_kinds(self) -> set[tuple[str, bool]]:
+        return set()
+
     def _turn(self, history: list[Message], reply: Message, tools: Tools) -> _Passage:
         """The conversation up to the end of `reply`, and where in it the reply is."""
         text = self.render([*history, reply], tools)
@@ -195,7 +228,8 @@ class ChatFormat:
         context, written = text[:start], text[start:].removesuffix(trailer[terminator_end:])
         if terminator is None:  # Without one, the model would never learn to stop.
             written += self.tokenizer.eos_token or ""
-        if history and history[0]["role"] == "system" and history[0]["content"].strip() not in context:
+        has_system = history and history[0]["role"] in ("system", "developer")
+        if has_system and history[0]["content"].strip() not in context:
             context = self._with_system_prompt(context, history, tools)
         return _Passage(context + written, [(len(context), len(context) + len(written))])
 
@@ -267,6 +301,13 @@ class ChatFormat:
                 "Use a chat model, or set chat_template to plain, chatml or your own."
             )
         arguments: dict[str, Any] = {**self.template_kwargs, **options, **({"tools": tools} if tools else {})}
+        template = str(self.tokenizer.chat_template)
+        messages = [
+            each | {"role": _OTHER_NAMES[role]}
+            if (role := each["role"]) in _OTHER_NAMES and role not in template
+            else each
+            for each in messages
+        ]
         try:
             return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments))
         except (TemplateError, TypeError, ValueError) as error:

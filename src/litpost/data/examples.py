@@ -33,8 +33,8 @@ class Demonstration:
 
     @classmethod
     def from_row(cls, row: Row, chat: ChatFormat) -> Self:
-        if row.get("label") is False:
-            raise RowError("its 'label' says that it is not to be imitated. KTO can learn from it")
+        if row.get("label") in (False, 0) and (has(row, "completion") or has(row, "messages")):
+            raise RowError("its 'label' says that it is not to be imitated. Use KTO, or rename that column")
         if exchange := Exchange.from_row(row, chat):
             return cls.of(exchange, chat)
         if not has(row, "input_ids"):

@@ -18,20 +18,34 @@ _CONVERSATIONS = ("messages", "prompt", "completion", *_PAIR)
 _RIVALS = {
     "text": ("messages", "conversations", "instruction", "prompt", "completion", *_PAIR),
     "messages": ("prompt",),
+    "conversations": ("messages", "prompt"),
     "prompt": ("messages", "conversations"),
+    "instruction": ("messages", "conversations", "prompt"),
+    "output": ("completion",),
     **dict.fromkeys(("completion", "label", "score"), _PAIR),
 }
 # Columns that hold JSON where a file can hold only text.
 _WRITTEN_OUT = (
-    "messages",
-    "conversations",
-    "history",
-    "tools",
-    "label",
-    "score",
-    "margin",
-    "input_ids",
-    "labels",
+    *(
+        "messages",
+        "conversations",
+        "history",
+        "tools",
+        "functions",
+        "label",
+        "score",
+        "margin",
+        "completions",
+    ),
+    *(
+        "input_ids",
+        "labels",
+        "attention_mask",
+        "completion_mask",
+        "assistant_masks",
+        "loss_mask",
+        "seq_lengths",
+    ),
 )
 _OURS = {*_CONVERSATIONS, *_WRITTEN_OUT, "text", "system", "instruction", "input", "output"}
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function": "tool"}
@@ -58,8 +72,12 @@ def standardised(row: Row, columns: Mapping[str, str], has_template: bool) -> Ro
         found["tools"] = [
             {"type": "function", "function": each} if _is_bare(each) else each for each in tools
         ]
-    if has_template and isinstance(system := found.get("system"), str) and system.strip():
-        _add_system_prompt(found, system)
+    elif "tools" in found or tools:
+        found["tools"] = tools or None
+    system = found.get("system")
+    system = "".join(map(_text_of, system)) if isinstance(system, list) else system
+    if isinstance(system, str) and system.strip():
+        _add_system_prompt(found, system, has_template)
     return found
 
 
@@ -69,14 +87,16 @@ def renamed(row: Row, columns: Mapping[str, str]) -> Row:
         return row
     ours = {name: column_in(row, theirs, f"`columns` for {name!r}") for name, theirs in columns.items()}
     rivals = (rival for name, value in ours.items() if value is not None for rival in _RIVALS.get(name, ()))
-    dropped = {*rivals, *(each if each in row else column_name(each) for each in columns.values())}
-    return {name: value for name, value in row.items() if name not in dropped} | ours
+    dropped = {*rivals, *map(column_name, columns.values())}
+    return {name: value for name, value in row.items() if column_name(str(name)) not in dropped} | ours
 
 
 def column_in(row: Row, name: str, option: str) -> Any:
-    """`a.b` is the key `b` within the column `a`. A table's names are in lower case."""
-    for each in (name, column_name(name)):
-        if each in row:
+    """`a.b` is the key `b` within the column `a`. Letter case and spaces need not match."""
+    if name in row:
+        return row[name]
+    for each in row:
+        if column_name(str(each)) == column_name(name):
             return row[each]
     outer, _, inner = name.partition(".")
     if inner and isinstance(row.get(outer), Mapping):
@@ -104,10 +124,19 @@ def _name_the_columns(row: dict[str, Any], has_template: bool) -> None:
         row |= {"completion": "\n".join(map(str, row.pop("completions"))), "label": all(row.pop("labels"))}
     elif has_template and not has_ours and all(_is_transcript(row.get(name)) for name in _PAIR):
         row |= {name: _transcript(row[name]) for name in _PAIR}
+    elif has_template and _is_transcript(row.get("prompt")) and row["prompt"].rstrip().endswith("Assistant:"):
+        row["prompt"] = _transcript(row["prompt"])[:-1]
+        row |= {
+            name: row[name].removeprefix(" ")
+            for name in (*_PAIR, "completion")
+            if isinstance(row.get(name), str)
+        }
 
 
 def _from_alpaca(row: dict[str, Any], has_template: bool) -> None:
-    query = "\n\n".join(string_in(row, name) for name in ("instruction", "input") if row.get(name))
+    query = "\n\n".join(
+        string_in(row, name) for name in ("instruction", "input") if row.get(name) not in (None, "")
+    )
     history = row.get("history") or []
     if not isinstance(history, list) or not all(
         isinstance(each, list | tuple) and len(each) == 2 for each in history
@@ -140,12 +169,22 @@ def _transcript(text: str) -> list[Message]:
     ]
 
 
-def _add_system_prompt(row: dict[str, Any], system: str) -> None:
-    for name in ["messages"] if has(row, "messages") else ["prompt"] if has(row, "prompt") else _PAIR:
-        if isinstance(given := row.get(name), list) or (name == "prompt" and isinstance(given, str)):
-            turns = as_turns(given, "user")
-            if not any(isinstance(each, Mapping) and each.get("role") == "system" for each in turns):
-                row[name] = [{"role": "system", "content": system}, *turns]
+def _add_system_prompt(row: dict[str, Any], system: str, has_template: bool) -> None:
+    """To each column that holds a conversation's start."""
+    if isinstance(prompt := row.get("prompt"), str) and prompt:
+        if not has_template:
+            row["prompt"] = f"{system}\n\n{prompt}"
+            return
+        row["prompt"] = as_turns(prompt, "user")
+    for name in _CONVERSATIONS:
+        turns = row.get(name)
+        if (
+            isinstance(turns, list)
+            and turns
+            and isinstance(turns[0], Mapping)
+            and turns[0].get("role") == "user"
+        ):
+            row[name] = [{"role": "system", "content": system}, *turns]
 
 
 def _messages(given: Any) -> list[Any]:
@@ -192,8 +231,10 @@ def _call(given: Any) -> dict[str, Any]:
     function: Any = call.get("function") if isinstance(call, Mapping) else None
     if not _is_bare(function):
         raise RowError("a tool call must have a 'name' and 'arguments', by themselves or under 'function'")
-    arguments = _from_json(function.get("arguments") or {}, "arguments")
-    return {"type": "function", **call, "function": {**function, "arguments": arguments}}
+    names = ("arguments", "parameters", "args", "input")  # OpenAI's, Llama's, LangChain's and Anthropic's.
+    arguments = _from_json(next(filter(None, map(function.get, names)), {}), "arguments")
+    function = {name: each for name, each in function.items() if name not in names}
+    return {"type": "function", **call, "function": function | {"arguments": arguments}}
 
 
 def _is_bare(given: Any) -> bool:

@@ -18,7 +18,7 @@ from litpost.data.examples import Example
 from litpost.data.mixture import Mixture
 from litpost.data.preparation import Preparation
 from litpost.data.rows import Row
-from litpost.data.sources import HoldOut, Rows, Source
+from litpost.data.sources import HoldOut, Rows, Source, check_columns
 from litpost.data.store import default_folder
 from litpost.errors import UsageError, require, require_choice, require_count
 from litpost.seeding import Purpose, derive_seed, generator
@@ -171,9 +171,12 @@ class ChatData(LightningDataModule):
             require(validation is None, "validation_fraction cannot apply with data.validation.")
             self.sources["validation"] = copy.copy(self.sources["train"])
             for split, source in self.sources.items():
-                source.hold_out = HoldOut(validation_fraction, split_by, split == "validation")
+                source.hold_out = HoldOut(
+                    validation_fraction, split_by, split == "validation", len(source.parts) == 1
+                )
         self.cache_dir = Path(cache_dir or default_folder()).expanduser()
         self.run_preparation: Callable[[Preparation], tuple[Sequence[Any], str]] = Preparation.run
+        check_columns(columns)
         self.columns = dict(columns or {})
         self.batch_size = batch_size
         self.max_length = max_length
@@ -244,6 +247,8 @@ class ChatData(LightningDataModule):
             self.digests[name] = (
                 digests[0] if is_plain else xxhash.xxh3_128_hexdigest(repr((digests, own)).encode())
             )
+        parts = tuple(filter(len, parts))
+        require(parts, "validation_fraction leaves no rows for validation.")
         return parts[0] if len(parts) == 1 else Mixture(parts, weights)
 
     def train_dataloader(self) -> Batches:

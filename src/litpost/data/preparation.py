@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -147,12 +148,21 @@ class Preparation:
         code = [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
         split = self.hold_out and (asdict(self.hold_out), run_seed())
         settings = [self.columns, self.part.columns, self.max_length, self.long_rows == "truncate", split]
-        key = [self.part.fingerprint(), self.chat and self.chat.fingerprint(), self.key, settings, code]
+        key = [
+            self.part.fingerprint(),
+            self.chat and self.chat.fingerprint(),
+            self.key,
+            settings,
+            code,
+            version("litpost"),
+        ]
         return self.cache_dir / f"{xxhash.xxh3_128_hexdigest(json.dumps(key, default=str).encode())}.rows"
 
     def judge(self, account: Account, kept: int) -> None:
         """Raises if the run must not start, and otherwise warns of what was left out."""
         problems, is_split = account.problems, self.hold_out is not None
+        if not account.total and self.hold_out and self.hold_out.is_held_out and not self.hold_out.is_exact:
+            return  # Another part may have some.
         require(
             account.total,
             f"validation_fraction leaves no rows of {self.part.name} on one side."
@@ -161,6 +171,7 @@ class Preparation:
         )
         if "bad" in problems and problems["bad"][0] == account.total:
             is_table = any(kind_of(each) in ("csv", "tsv") for each in self.part.files)
+            is_table &= any(each in problems["bad"][1] for each in ("it needs", "no column"))
             hint = " A table's first line must be its header, with no title above it." * is_table
             raise UsageError(account.report("bad", f"cannot be used.{hint}"))
         if "bad" in problems and self.bad_rows == "error":

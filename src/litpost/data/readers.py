@@ -6,6 +6,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from lzma import LZMAError
@@ -72,9 +73,13 @@ def file_records(path: Path) -> Iterator[Record]:
 
 def object_records(rows: Iterable[Any], name: str, is_arrow: bool = False) -> Iterator[Record]:
     for number, row in enumerate(rows, 1):
-        if not isinstance(row, Mapping):
-            row = RowError(f"a row must be an object with named columns, not {type(row).__name__}")
-        yield Place(name, "row", number), _without_filled_nulls(row) if is_arrow else row
+        try:
+            yield (
+                Place(name, "row", number),
+                without_filled_nulls(_checked(row)) if is_arrow else _checked(row),
+            )
+        except RowError as error:
+            yield Place(name, "row", number), error
 
 
 def parsed(line: str) -> Mapping[str, Any]:
@@ -89,17 +94,17 @@ def parsed(line: str) -> Mapping[str, Any]:
         ) from None
     except (RecursionError, ValueError) as error:
         raise RowError(f"it cannot be read as JSON ({error})") from None
+    return _checked(row)
+
+
+def _checked(row: Any) -> Mapping[str, Any]:
     if not isinstance(row, Mapping):
         raise RowError(f"a row must be an object with named columns, not {type(row).__name__}")
-    return row
-
-
-def require_shallow(row: Mapping[str, Any]) -> None:
     level: list[Any] = [row]
     for _ in range(DEEPEST_ROW):
         inner = (each.values() if isinstance(each, Mapping) else each for each in level)
         if not (level := [each for each in chain.from_iterable(inner) if isinstance(each, dict | list)]):
-            return
+            return row
     raise RowError(f"it is nested more than {DEEPEST_ROW} deep")
 
 
@@ -134,6 +139,7 @@ def _table(text: io.TextIOWrapper, name: str, kind: str) -> Iterator[Record]:
     skipped, first = next(
         ((count, each) for count, each in enumerate(lines) if each.strip(",;\t \n")), (0, "")
     )
+    require("\0" not in first, f"{name} is not UTF-8 text. Save it as UTF-8.")
     csv.field_size_limit(max(LONGEST_ROW, csv.field_size_limit()))
     delimiter = "\t" if kind == "tsv" else max(",;\t", key=first.count)
     reader, start = csv.reader(chain([first], lines), delimiter=delimiter, strict=True), skipped + 1
@@ -143,6 +149,11 @@ def _table(text: io.TextIOWrapper, name: str, kind: str) -> Iterator[Record]:
         require(len(set(named)) == len(named), f"{name}, line {start}: its header names a column twice.")
         start += 1
         for cells in reader:
+            is_run_on = kind == "tsv" and any("\t" in each and "\n" in each for each in cells)
+            require(
+                not is_run_on,
+                f"{name}, line {start}: a quote runs on over other rows. Quote cells as CSV does.",
+            )
             if any(map(str.strip, cells)):
                 yield Place(name, "line", start), _table_row(header, cells)
             start = skipped + reader.line_num + 1
@@ -159,8 +170,17 @@ def _table_row(header: list[str], cells: list[str]) -> Mapping[str, Any] | RowEr
     except UnicodeEncodeError:
         return RowError("it is not UTF-8 text. Save the file as UTF-8")
     return dict.fromkeys(filter(None, header)) | {
-        name: cell or None for name, cell in zip(header, cells, strict=False) if name
+        name: _cell(cell) for name, cell in zip(header, cells, strict=False) if name
     }
+
+
+def _cell(text: str) -> Any:
+    """Its text, unless that is a list of messages."""
+    if text.startswith("[{"):
+        with suppress(ValueError, RecursionError):
+            if all(isinstance(each, dict) and {"role", "from"} & set(each) for each in json.loads(text)):
+                return json.loads(text)
+    return text or None
 
 
 def _parquet(path: Path) -> Iterator[Record]:
@@ -174,14 +194,14 @@ def _parquet(path: Path) -> Iterator[Record]:
         raise UsageError(f"Cannot read {path}: {error}") from error
 
 
-def _without_filled_nulls(value: Any, in_tools: bool = False) -> Any:
+def without_filled_nulls(value: Any, in_tools: bool = False) -> Any:
     """Arrow gives every tool and tool call the keys of all the others, as nulls."""
     if isinstance(value, list):
-        return [_without_filled_nulls(each, in_tools) for each in value]
+        return [without_filled_nulls(each, in_tools) for each in value]
     if not isinstance(value, dict):
         return value
     return {
-        key: _without_filled_nulls(
+        key: without_filled_nulls(
             each, in_tools or key in ("tools", "tool_calls", "functions", "function_call")
         )
         for key, each in value.items()

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
+from difflib import get_close_matches
 from functools import cached_property
 from numbers import Number, Real
 from os import PathLike
@@ -19,7 +20,7 @@ import numpy as np
 import xxhash
 
 from litpost.data.layouts import column_in
-from litpost.data.readers import Record, file_records, kind_of, object_records, parsed, require_shallow
+from litpost.data.readers import Record, file_records, kind_of, object_records, parsed, without_filled_nulls
 from litpost.data.rows import Row
 from litpost.errors import RowError, UsageError, require, require_local
 from litpost.seeding import run_seed
@@ -29,7 +30,12 @@ Rows = str | Mapping[str, Any] | Iterable[Mapping[str, Any] | str] | PathLike
 
 _OPTIONS = {"path", "subset", "split", "revision", "weight", "columns"}
 _HUB_NAME = re.compile(r"[\w.-]+/[\w-][\w.-]*")
-_SPLITS = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?![a-z])")
+_SPLITS = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation|uation)?(?![a-z])")
+
+
+def _split_in(name: object) -> str | None:
+    found = _SPLITS.findall(str(name).lower())
+    return found[-1] if found else None
 
 
 class Part:
@@ -49,6 +55,8 @@ class Part:
             weight is None or (isinstance(weight, Real) and 0 < weight < math.inf),
             f"A source's weight must be above 0; got {weight!r}.",
         )
+        check_columns(columns)
+        subset, split, revision = (None if each is None else str(each) for each in (subset, split, revision))
         self.role, self.weight, self.columns = role, weight, columns
         self._selection = {"name": subset, "split": split, "revision": revision}
         self.files: list[Path] = []
@@ -62,6 +70,8 @@ class Part:
             f"{role} must be a file, a list of rows or one split of a data set, not {type(path).__name__}.",
         )
         require(not hasattr(path, "iloc"), f"{role} is a data frame. Give its to_dict('records').")
+        is_transformed = hasattr(path, "with_format") and getattr(path, "format", {}).get("type") == "custom"
+        require(not is_transformed, f"{role} has a transform, which would not be applied. Use its map.")
         self.name, self._given = f"{role} data", list(path) if isinstance(path, Iterator) else path
 
     def _find_files(self, path: Path) -> None:
@@ -71,21 +81,13 @@ class Part:
         if path.is_file():
             self.files = [path]
         elif path.is_dir():
-            if is_selected or _is_saved_data_set(path):
+            is_repository = (
+                (path / "README.md").exists() or self._selection["name"] or self._selection["revision"]
+            )
+            if (is_selected and is_repository) or _is_saved_data_set(path):
                 return
-            found = (
-                each.relative_to(path) for each in sorted(path.rglob("*")) if each.is_file() and kind_of(each)
-            )
-            names = [each for each in found if not any(part.startswith(".") for part in each.parts)]
-            require(
-                names, f"The {self.role} data, {self._given}, is a folder with no JSON, CSV or Parquet file."
-            )
-            splits = {each for name in names for each in _SPLITS.findall(str(name).lower())}
-            require(
-                len(splits) < 2,
-                f"{self._given} holds {' and '.join(sorted(splits))} files. Name one, or give its split.",
-            )
-            self.files = [path / name for name in names]
+            self.files = [path / name for name in self._names_in(path)]
+            return
         elif glob.has_magic(str(path)):
             self.files = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))  # noqa: PTH207
             require(self.files, f"No file matches the {self.role} pattern {self._given}.")
@@ -99,6 +101,31 @@ class Part:
             )
             return
         require(not is_selected, f"subset, split and revision cannot apply to the file {self._given}.")
+
+    def _names_in(self, folder: Path) -> list[Path]:
+        found = (
+            each.relative_to(folder) for each in sorted(folder.rglob("*")) if each.is_file() and kind_of(each)
+        )
+        names = [each for each in found if not any(part.startswith(".") for part in each.parts)]
+        require(names, f"The {self.role} data, {self._given}, is a folder with no JSON, CSV or Parquet file.")
+        if split := self._selection["split"]:
+            names = [
+                each
+                for each in names
+                if split in (each.name.partition(".")[0], *each.parts)
+                or (_SPLITS.fullmatch(split) and _split_in(each) == _split_in(split))
+            ]
+            require(names, f"No file in {self._given} is named after the split {split!r}.")
+            return names
+        splits = {_split_in(each) for each in names}
+        is_clear = (
+            splits <= {None, "train"} if self.role == "train" else len(splits) == 1 and splits != {"train"}
+        )
+        listed = " and ".join(sorted(each or "other" for each in splits))
+        require(
+            is_clear, f"{self._given} holds {listed} files. For {self.role}, name a file or give a split."
+        )
+        return names
 
     @cached_property
     def _rows(self) -> Any:
@@ -117,6 +144,14 @@ class Part:
             raise UsageError(
                 f"Cannot load the {self.role} data {self.name} from a folder or the Hub: {reason}"
             ) from error
+        unused = [
+            name
+            for name, each in self._selection.items()
+            if each and not (name == "split" and isinstance(saved, Mapping))
+        ]
+        require(
+            not unused, f"{self._given} was saved whole, so no subset, revision or other split can be chosen."
+        )
         if isinstance(saved, Mapping):
             require(split in saved, f"{self._given} has no split {split!r}. It has {', '.join(saved)}.")
         return (saved[split] if isinstance(saved, Mapping) else saved).with_format(None)
@@ -157,13 +192,17 @@ class HoldOut:
     fraction: float
     key: str | None
     is_held_out: bool
+    is_exact: bool
 
     def rank(self, row: Row) -> int:
-        value = content_of(row if self.key is None else {"": str(column_in(row, self.key, "split_by"))})
+        key = self.key and column_in(row, self.key, "split_by")
+        value = content_of(row if key is None else {"": str(key)})
         return xxhash.xxh3_64_intdigest(value, run_seed())
 
     def highest_rank(self, part: Part) -> int:
-        """Of the rows that are held out."""
+        """Of the rows that are held out. Several parts need the same one, or a key could be on both sides."""
+        if not self.is_exact:
+            return int(self.fraction * 2**64)
         ranks = array("Q")
         for _, record in part.records():
             with suppress(RowError):
@@ -193,17 +232,28 @@ def _names_a_source(given: Any) -> bool:
 
 
 def _has_options(given: Any) -> bool:
-    return isinstance(given, Mapping) and "path" in given and _OPTIONS.issuperset(given)
+    """A row may have a `path` too, but it has other columns that are not nearly our options' names."""
+    if not isinstance(given, Mapping) or "path" not in given:
+        return False
+    others = {name: get_close_matches(str(name), _OPTIONS, 1, 0.8) for name in given if name not in _OPTIONS}
+    if others and all(others.values()):
+        name, [close] = others.popitem()
+        raise UsageError(f"A source has no option {name!r}. Did you mean {close!r}?")
+    return not others
+
+
+def check_columns(columns: Any) -> None:
+    is_names = isinstance(columns or {}, Mapping) and all(
+        isinstance(each, str) for each in (columns or {}).values()
+    )
+    require(is_names, f"columns must map our names to yours, as in {{prompt: question}}; got {columns!r}.")
 
 
 def row_of(record: str | Mapping[str, Any] | RowError) -> Row:
     if isinstance(record, RowError):
         raise record
-    row = {
-        name: _plain(value) for name, value in (parsed(record) if isinstance(record, str) else record).items()
-    }
-    require_shallow(row)
-    return row
+    cells = parsed(record) if isinstance(record, str) else record
+    return {name: _plain(value) for name, value in cells.items()}
 
 
 def content_of(row: Row) -> bytes:
@@ -225,5 +275,9 @@ _ENCODER = json.JSONEncoder(skipkeys=True, default=_stand_in)
 def _plain(value: Any) -> Any:
     """pandas gives NumPy values, and NaN for a missing one."""
     if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
+        value = (
+            without_filled_nulls(json.loads(_ENCODER.encode(value)))
+            if value.dtype == object
+            else value.tolist()
+        )
     return None if isinstance(value, float) and math.isnan(value) else value

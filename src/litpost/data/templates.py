@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from litpost.errors import require
+from litpost.errors import UsageError, require
 
 CHATML_TOKENS = ["<|im_start|>", "<|im_end|>"]
 
@@ -37,4 +37,8 @@ def template_named(given: str) -> str:
     require(
         path.is_file(), f"chat_template must be chatml, plain, a file or a Jinja template; got {given!r:.80}."
     )
-    return path.read_text(encoding="utf-8-sig")
+    require(path.suffix != ".json", f"{given} is JSON. Give the template's own text, as in a .jinja file.")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError(f"{given} is not UTF-8 text.") from None

@@ -17,7 +17,7 @@ def token_sequences(row: Row, vocabulary_size: int | None) -> list[TokenSequence
     if not (ids.min() >= 0 and ids.max() < (vocabulary_size or 2**31)):
         raise RowError(f"its 'input_ids' are not all among the model's {vocabulary_size} tokens")
     real, trained = np.ones((2, len(ids)), bool)
-    for name in ("attention_mask", "labels", "completion_mask", "assistant_masks"):
+    for name in ("attention_mask", "labels", "completion_mask", "assistant_masks", "loss_mask"):
         if not has(row, name):
             continue
         if len(values := _numbers(row, name)) != len(ids):
