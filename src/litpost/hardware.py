@@ -1,9 +1,13 @@
 """Defaults that depend on the machine."""
 
 import ctypes
+import mmap
 import platform
+from functools import cache
+from pathlib import Path
 from typing import Literal
 
+import psutil
 import torch
 
 _M_TRIM_THRESHOLD = -1
@@ -40,9 +44,28 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_on_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
+@cache
 def keep_freed_memory() -> None:
     """Have glibc reuse large freed blocks. By default each is unmapped and page-faulted in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        if _are_addresses_free():
+            _ask_for_huge_pages(libc, psutil.virtual_memory().total // 2)
+
+
+def _are_addresses_free() -> bool:
+    process, policy = psutil.Process(), Path("/proc/sys/vm/overcommit_memory")
+    limits = {process.rlimit(each)[0] for each in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA)}
+    return limits == {psutil.RLIM_INFINITY} and policy.exists() and policy.read_text().strip() != "2"
+
+
+def _ask_for_huge_pages(libc: ctypes.CDLL, size: int) -> None:
+    """For the heap's next `size` bytes. They take addresses now, and memory only once they are used."""
+    libc.malloc.restype = ctypes.c_void_p
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        libc.madvise(
+            ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE
+        )
+        libc.free(ctypes.c_void_p(start))

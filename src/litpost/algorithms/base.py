@@ -205,7 +205,7 @@ class PostTrainingModule(WatchedModule, ABC):
         return [*terms, Term(self.router_loss * loss * sum(pack.tokens_per_item), Unit.TOKENS)]
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        with torch.autocast(self.device.type, enabled=False):
+        with torch.autocast(self.device.type, enabled=False), self.runners.accumulating():
             loss.backward(*args, **kwargs)
 
     def optimizer_zero_grad(self, *args: Any) -> None:

@@ -1,5 +1,6 @@
 """How litpost's attention gets into an unmodified Transformers model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -22,6 +23,10 @@ class LayerOptions:
 class Attention(Protocol):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         """Called once for each layer, in order. Tensors are [tokens, heads, head size], as is the result."""
+
+
+# From the ids and positions of a flat list of tokens to their final hidden states.
+Forward = Callable[[Tensor, Tensor, Attention], Tensor]
 
 
 def use_custom_attention(model: PreTrainedModel) -> None:

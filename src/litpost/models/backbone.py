@@ -18,6 +18,7 @@ from litpost.data.sequences import Ids
 from litpost.errors import require
 from litpost.models.attention import backbone_output, use_custom_attention
 from litpost.models.loading import rope_switch
+from litpost.models.norms import fuse_norms
 from litpost.models.roles import refuse_reactive
 from litpost.models.routes import Route, find_route
 from litpost.models.sharding import Shards
@@ -69,6 +70,7 @@ class Backbone:
         self._copy = WorkingCopy(source, self._casts)
         if self.packed:
             use_custom_attention(self._copy.model)
+            fuse_norms(self._copy.model)
         if activation_checkpointing:
             self._copy.checkpoint_layers()
         if shards:

@@ -1,5 +1,7 @@
 """The working copies of a module's models, each built when it is first needed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +43,15 @@ class Runners:
         if not self.shards:
             return model
         return LanguageModel(self.shards.gathered_copy(model.source), self.dtype, route=model.route)
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Around `loss.backward()`. Gradients go straight to `grad`, past `torch.autograd.grad`."""
+        self._casts.adds_in_place = True
+        try:
+            yield
+        finally:
+            self._casts.adds_in_place = False
 
     def weights_changed(self) -> None:
         """Call after anything changes a source's weights. The next use catches up."""

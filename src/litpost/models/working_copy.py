@@ -20,6 +20,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from litpost.errors import require
 from litpost.models.copies import narrowed, sharing_weights
 
+_PIECE_ON_CPU = 1 << 18
+
 
 class Casts:
     """Weights in the compute type, each cast when it is first used. Without `keep`, at every use."""
@@ -28,6 +30,7 @@ class Casts:
         self.dtype = dtype
         self.keep = keep
         self.are_stale = False
+        self.adds_in_place = False
         self._kept: dict[nn.Parameter, Tensor] = {}
 
     def of(self, weight: nn.Parameter) -> Tensor:
@@ -121,16 +124,39 @@ class _CastWeights(dict):
             return weight
         cast = self.casts.of(weight)
         # Linked where it is used, so that its gradient is reduced and freed while the backward pass goes on.
-        return _AlreadyCast.apply(weight, cast) if weight.requires_grad and torch.is_grad_enabled() else cast
+        is_trained = weight.requires_grad and torch.is_grad_enabled()
+        return _AlreadyCast.apply(weight, cast, self.casts) if is_trained else cast
 
 
 class _AlreadyCast(torch.autograd.Function):
     """`weight.to(cast.dtype)` with the result known."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, cast: Tensor) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, cast: Tensor, casts: Casts) -> Tensor:
+        ctx.weight, ctx.casts = weight, casts
         return cast.view_as(cast)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
+        if (
+            not ctx.casts.adds_in_place
+            or ctx.weight._backward_hooks
+            or ctx.weight._post_accumulate_grad_hooks
+        ):
+            return gradient, None, None
+        _add_gradient(ctx.weight, gradient)
+        return None, None, None  # DDP's hook on the weight still runs, and reads its `grad`.
+
+
+def _add_gradient(weight: Tensor, gradient: Tensor) -> None:
+    """Autograd would first make an fp32 copy of it, and another for a tied weight."""
+    if weight.grad is None:
+        weight.grad = torch.empty_like(weight).copy_(gradient)
+        return
+    # A CPU converts the whole operand before it adds, so give it pieces that stay in cache.
+    pieces = weight.numel() // _PIECE_ON_CPU if weight.is_cpu else 0
+    if pieces < 2:
+        weight.grad.add_(gradient)
+        return
+    for total, part in zip(weight.grad.chunk(pieces), gradient.chunk(pieces), strict=True):
+        total.add_(part)

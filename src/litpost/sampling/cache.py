@@ -8,12 +8,13 @@ from litpost.sampling.memory import Memory
 
 T = TypeVar("T")
 
-# Attention reads a multiple of this many tokens, so that kernels are built for few shapes.
-_WIDTH_STEP = 32
+# Attention reads a multiple of this many tokens, so that kernels and graphs are built for few shapes.
+_WIDTH_STEP_ON_CPU, _WIDTH_STEP_ELSEWHERE = 32, 128
 
 
-def _padded(tokens: int) -> int:
-    return -(-tokens // _WIDTH_STEP) * _WIDTH_STEP
+def _padded(tokens: int, like: Tensor) -> int:
+    step = _WIDTH_STEP_ON_CPU if like.is_cpu else _WIDTH_STEP_ELSEWHERE
+    return -(-tokens // step) * step
 
 
 class _Shelf:
@@ -28,6 +29,13 @@ class _Shelf:
         self.width = 0
         self._memory = [each.new_empty(slots * capacity * each[0].numel()) for each in like]
         self.tensors = [each.new_empty(slots, each.shape[1], 0, each.shape[2]) for each in like]
+        self._first: dict[int, list[Tensor]] = {}
+
+    def first(self, slots: int) -> list[Tensor]:
+        """Views of the first slots, each [slots x heads, width, head size]."""
+        if slots not in self._first:
+            self._first = {slots: [tensor[:slots].flatten(0, 1) for tensor in self.tensors]}
+        return self._first[slots]
 
     def add(self, contents: list[Tensor]) -> None:
         """Fill the next slot with tensors of [tokens, heads, head size]."""
@@ -49,7 +57,7 @@ class _Shelf:
 
     def fit(self, lengths: list[int]) -> None:
         """Make room for these lengths, keeping what is stored."""
-        self.lengths, width = lengths, _padded(max(lengths))
+        self.lengths, width = lengths, _padded(max(lengths), self.tensors[0])
         if width == self.width:
             return
         for index, (memory, old) in enumerate(zip(self._memory, self.tensors, strict=True)):
@@ -59,7 +67,7 @@ class _Shelf:
             new = memory[: slots * heads * width * size].zero_().view(slots, heads, width, size)
             new[: len(lengths), :, : kept.shape[2]] = kept
             self.tensors[index] = new
-        self.width = width
+        self.width, self._first = width, {}
 
 
 class Cache:
@@ -68,7 +76,7 @@ class Cache:
     def __init__(
         self, like: list[Tensor], prompt_lengths: list[int], rows: int, new_tokens: int, budget: int
     ) -> None:
-        prompt_width, row_width = _padded(max(prompt_lengths)), _padded(new_tokens)
+        prompt_width, row_width = _padded(max(prompt_lengths), like[0]), _padded(new_tokens, like[0])
         tokens = budget // sum(tensor[0].nbytes for tensor in like)
         # Either each row may come to hold a prompt of its own, or there is room for every prompt.
         fitting = max(

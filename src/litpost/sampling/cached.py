@@ -1,34 +1,38 @@
 """The sampler for models that take the packed route."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from litpost.data.sequences import as_ids
-from litpost.models.attention import run_backbone
+from litpost.models.attention import Forward, run_backbone
 from litpost.sampling.cache import Cache, pop_swapping
 from litpost.sampling.decode_attention import DecodeAttention
 from litpost.sampling.drafts import Draft, LocalSampler, by_prompt, extend
+from litpost.sampling.fused import FusedBackbone, can_fuse
+from litpost.sampling.graphs import GraphedSteps, Recorder
 from litpost.sampling.interface import SamplingRules
 from litpost.sampling.memory import Memory
 from litpost.sampling.prefill import Prefilled, read_new, read_on
 from litpost.sampling.prepacking import prepacked
 
 
-class CachedSampler(LocalSampler):
+class CachedSampler(LocalSampler[Forward]):
     """Reads each distinct prompt once, and gives a finished row's slot to a waiting one."""
 
     @contextmanager
-    def prepared(self, rows: int) -> Iterator[PreTrainedModel]:
-        with super().prepared(rows) as model, prepacked(model, rows):
-            yield model
+    def prepared(self, rows: int) -> Iterator[Forward]:
+        with self.model.decoding() as model:
+            is_fused = can_fuse(model, self.model.source)
+            with prepacked(model.get_output_embeddings() if is_fused else model, rows):
+                yield FusedBackbone(model, rows) if is_fused else partial(run_backbone, model)
 
-    def write(self, model: PreTrainedModel, drafts: list[Draft], rules: SamplingRules) -> None:
+    def write(self, model: Forward, drafts: list[Draft], rules: SamplingRules) -> None:
         assert self.model.head is not None
         # In an episode, thirds go to the cache, to the last turn's memories, and to this turn's.
         has_turns = any(draft.request.memory or draft.request.remember for draft in drafts)
@@ -39,10 +43,15 @@ class CachedSampler(LocalSampler):
         cache = Cache(
             prompt.memory.opening, opening_lengths, len(drafts), longest_own + rules.max_new_tokens, room
         )
-        keeper = _Keeper(room)
+        keeper, step = _Keeper(room), self._stepper(model, cache)
         active: list[Draft] = []
         while active or prompt:
-            hidden = [self._next_hidden(model, cache, active)] if active else []
+            hidden = []
+            if active:
+                cache.advance()
+                hidden.append(
+                    step(torch.tensor([each.completion.ids[-1] for each in active], device=self.model.device))
+                )
             while prompt and (rows := min(cache.free_rows, len(prompt.waiting))):
                 cache.admit(prompt.memory, rows)
                 keeper.note(prompt.waiting[:rows], prompt.memory)
@@ -58,15 +67,18 @@ class CachedSampler(LocalSampler):
                     cache.release(row)
                     pop_swapping(active, row)
 
-    def _next_hidden(self, model: PreTrainedModel, cache: Cache, active: list[Draft]) -> Tensor:
-        cache.advance()
-        attention = DecodeAttention(cache)
-        tokens = torch.tensor([draft.completion.ids[-1] for draft in active], device=self.model.device)
-        return run_backbone(model, tokens, attention.positions, attention)
+    def _stepper(self, model: Forward, cache: Cache) -> Callable[[Tensor], Tensor]:
+        """From each row's last token to its hidden state."""
+        if isinstance(model, FusedBackbone) and (recorder := Recorder.on(self.model.device)):
+            return GraphedSteps(model, cache, recorder)
 
-    def _prefill(
-        self, model: PreTrainedModel, drafts: list[Draft]
-    ) -> tuple[Iterator[Prefilled], list[int], int]:
+        def step(tokens: Tensor) -> Tensor:
+            attention = DecodeAttention(cache)
+            return model(tokens, attention.positions, attention)
+
+        return step
+
+    def _prefill(self, model: Forward, drafts: list[Draft]) -> tuple[Iterator[Prefilled], list[int], int]:
         """The prompts, the length of each distinct opening, and the most tokens that follow one."""
         new, continued = [], []
         for group in by_prompt(drafts):

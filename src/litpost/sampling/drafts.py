@@ -5,11 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from litpost.errors import require
 from litpost.hardware import default_cache_bytes
@@ -18,6 +19,8 @@ from litpost.sampling.choice import UNIFORMS_PER_TOKEN, choose
 from litpost.sampling.interface import Completion, Request, SamplingRules
 from litpost.sampling.stops import has_stopped
 from litpost.seeding import generator
+
+ModelT = TypeVar("ModelT")
 
 
 class Draft:
@@ -30,14 +33,14 @@ class Draft:
 
 
 @dataclass
-class LocalSampler(ABC):
+class LocalSampler(ABC, Generic[ModelT]):
     """A sampler that runs the model in this process."""
 
     model: LanguageModel
     tokenizer: PreTrainedTokenizerBase
     pack_tokens: int
     cache_bytes: int | None = None
-    _prepared: PreTrainedModel | None = field(default=None, init=False)
+    _prepared: ModelT | None = field(default=None, init=False)
 
     @contextmanager
     def session(self, rows: int) -> Iterator[None]:
@@ -50,8 +53,9 @@ class LocalSampler(ABC):
             finally:
                 self._prepared = None
 
-    def prepared(self, rows: int) -> AbstractContextManager[PreTrainedModel]:
-        return self.model.decoding()
+    @abstractmethod
+    def prepared(self, rows: int) -> AbstractContextManager[ModelT]:
+        """The model in the form that `write` runs."""
 
     def sample(self, requests: Sequence[Request], rules: SamplingRules) -> list[Completion]:
         drafts = [Draft(request) for request in requests]
@@ -65,7 +69,7 @@ class LocalSampler(ABC):
         return self.cache_bytes or default_cache_bytes(self.model.device)
 
     @abstractmethod
-    def write(self, model: PreTrainedModel, drafts: list[Draft], rules: SamplingRules) -> None:
+    def write(self, model: ModelT, drafts: list[Draft], rules: SamplingRules) -> None:
         """Extends each draft until it is done."""
 
 

@@ -1,5 +1,6 @@
 """The sampler for models that take the padded route."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,14 @@ from litpost.sampling.drafts import Draft, LocalSampler, extend
 from litpost.sampling.interface import SamplingRules
 
 
-class PaddedSampler(LocalSampler):
+class PaddedSampler(LocalSampler[PreTrainedModel]):
     """Lets `generate` keep the model's own kind of cache, while the tokens are chosen as everywhere else.
 
     A batch holds prompts of one length, because padding on the left leaks into some recurrent layers.
     """
+
+    def prepared(self, rows: int) -> AbstractContextManager[PreTrainedModel]:
+        return self.model.decoding()
 
     def write(self, model: PreTrainedModel, drafts: list[Draft], rules: SamplingRules) -> None:
         by_length: dict[int, list[Draft]] = {}

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from litpost.data.planning import Cutter
 from litpost.data.tree import PrefixTree
-from litpost.models.attention import LayerOptions, for_scores, run_backbone
+from litpost.models.attention import Forward, LayerOptions, for_scores
 from litpost.models.tree_attention import TreeAttention
 from litpost.sampling.drafts import Draft
 from litpost.sampling.memory import ContinuedAttention, Memory
@@ -26,14 +25,14 @@ class Prefilled:
 
 
 def read_new(
-    model: PreTrainedModel, groups: list[list[Draft]], budget: int, device: torch.device
+    model: Forward, groups: list[list[Draft]], budget: int, device: torch.device
 ) -> Iterator[Prefilled]:
     """As prefix trees."""
     for run in Cutter([[group[0].prompt] for group in groups], share_prefixes=True).under(budget):
         tree = PrefixTree([groups[index][0].prompt for index in run])
         attention = _RecordingAttention(tree, device)
         ids, positions = (torch.from_numpy(array).to(device) for array in (tree.ids, tree.positions))
-        hidden = run_backbone(model, ids, positions, attention)
+        hidden = model(ids, positions, attention)
         for index, path in zip(run, tree.paths, strict=True):
             nodes = torch.from_numpy(path).to(device)
             opening = [tensor.index_select(0, nodes) for tensor in attention.recorded]
@@ -42,7 +41,7 @@ def read_new(
 
 
 def read_on(
-    model: PreTrainedModel, groups: list[tuple[Memory, list[Draft]]], budget: int, device: torch.device
+    model: Forward, groups: list[tuple[Memory, list[Draft]]], budget: int, device: torch.device
 ) -> Iterator[Prefilled]:
     """Only the tokens that each prompt adds to its memory."""
     pending = groups[::-1]
@@ -58,7 +57,7 @@ def read_on(
         ids = np.concatenate([group[0].prompt[new] for (_, group), new in zip(run, places, strict=True)])
         attention = ContinuedAttention([memory for memory, _ in run], list(map(len, places)))
         tensors = (torch.from_numpy(array).to(device).long() for array in (ids, np.concatenate(places)))
-        hidden = run_backbone(model, next(tensors), next(tensors), attention).split(attention.counts)
+        hidden = model(next(tensors), next(tensors), attention).split(attention.counts)
         for (memory, group), own, states in zip(run, attention.own, hidden, strict=True):
             yield Prefilled(Memory(group[0].prompt, memory.opening, own), states[-1], group)
 
@@ -69,5 +68,5 @@ class _RecordingAttention(TreeAttention):
         self.recorded: list[Tensor] = []
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
-        self.recorded += [for_scores(key), value]
+        self.recorded += [for_scores(key).contiguous(), value.contiguous()]
         return super().__call__(query, key, value, options)
