@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.workload import Workload
+from benchmarks.workload import IN_TURNS, Workload
 from litpost.data.sequences import as_ids
 from litpost.data.tree import PrefixTree
 
@@ -45,7 +45,9 @@ class Limit:
         block = torch.ones(1 << 28, device=self.device)
         self.bandwidth = max(self.bandwidth, block.nbytes / best_seconds(block.sum))
 
-    def seconds(self, workload: Workload, step: int, completions: list[int]) -> float:
+    def seconds(self, workload: Workload, step: int, completions: list[int]) -> float | None:
+        if workload.lora or workload.task in (*IN_TURNS, "kto"):
+            return None
         batch = workload.encoded[step]
         positions = PrefixTree([as_ids(ids) for ids, _ in batch]).positions
         given = self._forward(len(positions), int(positions.sum()), sum(sum(trained) for _, trained in batch))
@@ -64,7 +66,7 @@ class Limit:
             written += products
             decoding += max(products, self.weight_bytes / self.bandwidth)
         # PPO also runs the old policy and the reference once, and a critic with no head four times.
-        passes = {"sampling": 0, "grpo": 3, "ppo": 9}[workload.task]
+        passes = {"sampling": 0, "grpo": 3, "gspo": 3, "ppo": 9}[workload.task]
         saved = 4 * self._forward(0, 0, sum(completions)) if workload.task == "ppo" else 0
         return given + decoding + passes * (given + written) - saved
 

@@ -41,7 +41,7 @@ def ordinary(model: LlamaForCausalLM, tokens: int) -> Turn:
         nonlocal unread
         unread = torch.cat([unread, torch.from_numpy(query)[None]], 1)
         for _ in range(tokens):
-            unread = model(unread, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
+            unread = model(unread, cache=cache, logits_to_keep=1).logits.argmax(-1)
         return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
 
     return turn

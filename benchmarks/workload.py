@@ -17,7 +17,9 @@ from litpost.data.sources import Part, row_of
 LEARNING_RATE = 1e-6
 BETA = 0.1  # DPO's, and the weight of PPO's KL penalty.
 PAIRED = ("dpo", "reward")
+IN_TURNS = ("env_grpo", "episodes")
 TURNS = 4
+LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 
 Encoded = tuple[list[int], list[bool]]
 
@@ -33,6 +35,8 @@ class Workload:
     group_size: int
     max_new_tokens: int
     micro_batch_rows: int
+    lora: bool = False
+    ranks: int = 1
     batches: list[list[dict]] = field(default_factory=list)
     encoded: list[list[Encoded]] = field(default_factory=list)
 
@@ -61,8 +65,9 @@ class Workload:
                 (each.inputs.tolist(), [])
                 for each in Rating.from_row(row, chat, chat.tokenizer.pad_token_id).sequences
             ]
-        if self.task not in ("sft", "dpo"):
+        if self.task not in ("sft", "dpo", "kto"):
             return [(Prompt.from_row(row, chat).ids.tolist(), [])]
+        row = {name: each for name, each in row.items() if name != "label"}
         sequences = (Pair if self.task == "dpo" else Demonstration).from_row(row, chat).sequences
         if len(sequences) > 1 + (self.task == "dpo"):
             raise SystemExit(
@@ -97,16 +102,36 @@ def as_prompt(row: dict) -> dict:
     return {"prompt": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt}
 
 
+def as_feedback(row: dict, index: int) -> dict:
+    reply = row.get("completion") or row.get("chosen") or row["messages"][-1:]
+    reply = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
+    return as_prompt(row) | {"completion": reply, "label": index % 2 == 0}
+
+
+def with_long_prompts(rows: list[dict], model: str, tokens: int) -> list[dict]:
+    """Each prompt goes on with the next rows' prompts."""
+    if not isinstance(rows[0].get("prompt"), str):
+        raise SystemExit("--prompt-tokens needs a 'prompt' column of text.")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    ids = tokenizer([f"{row['prompt']} " for row in rows], add_special_tokens=False).input_ids
+    endless = (itertools.chain.from_iterable(itertools.cycle(ids[at:] + ids[:at])) for at in range(len(ids)))
+    return [
+        row | {"prompt": tokenizer.decode(list(itertools.islice(each, tokens)))}
+        for row, each in zip(rows, endless, strict=True)
+    ]
+
+
 def observation(reply: str, rows: list[dict]) -> str:
     """In an episode, each reply is answered with another row's prompt."""
     return rows[zlib.crc32(reply.encode()) % len(rows)]["prompt"][-1]["content"]
 
 
 class Stopwatch:
-    """Records each step: when it ended, and the lengths of the completions that it sampled."""
+    """Records each step: when its sampling ended, the lengths of the completions, and when it ended."""
 
     def __init__(self) -> None:
         self.started = 0.0
+        self.sampled: list[float] = []
         self.ends: list[float] = []
         self.completions: list[list[int]] = []
 
@@ -120,5 +145,6 @@ class Stopwatch:
 
     def reward(self, completion_ids: list[list[int]], **_: object) -> list[float]:
         """Arbitrary and all different. With real rewards, litpost would skip the groups that tie."""
+        self.sampled.append(time.time())
         self.completions.append([len(ids) for ids in completion_ids])
         return [zlib.crc32(repr(place).encode()) / 2**32 for place in enumerate(completion_ids)]

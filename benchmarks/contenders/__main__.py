@@ -1,6 +1,7 @@
 """Runs one contender on one workload, in a process of its own."""
 
 import json
+import os
 import resource
 import sys
 from importlib import import_module
@@ -19,7 +20,8 @@ def main(contender: str, workload_file: str, result_file: str) -> None:
         peak = torch.cuda.max_memory_allocated()
     else:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    Path(result_file).write_text(json.dumps(vars(stopwatch) | {"peak_bytes": peak}))
+    if not int(os.environ.get("LOCAL_RANK", "0")):
+        Path(result_file).write_text(json.dumps(vars(stopwatch) | {"peak_bytes": peak}))
 
 
 main(*sys.argv[1:])

@@ -1,10 +1,13 @@
 """litpost with its default settings, through `Trainer.fit`."""
 
+from typing import Any
+
 import lightning as L
 import torch
 
-from benchmarks.workload import BETA, LEARNING_RATE, TURNS, Stopwatch, Workload, observation
-from litpost import DPO, GRPO, PPO, SFT, ChatData, RewardModeling
+import litpost
+from benchmarks.workload import BETA, LEARNING_RATE, LORA, TURNS, Stopwatch, Workload, observation
+from litpost import ChatData
 from litpost.algorithms import PostTrainingModule
 from litpost.data import ChatFormat
 from litpost.data.sequences import as_ids
@@ -24,51 +27,64 @@ class Laps(L.Callback):
     def on_train_start(self, *_: object) -> None:
         self.stopwatch.start()
 
-    def on_train_batch_end(self, *_: object) -> None:
+    def on_train_batch_end(self, _: object, module: PostTrainingModule, *__: object) -> None:
+        if lengths := self.stopwatch.completions:
+            lengths[-1] = [each for share in module.ranks.gather(lengths[-1]) for each in share]
         self.stopwatch.lap()
 
 
-def fit(module: PostTrainingModule, workload: Workload, stopwatch: Stopwatch) -> None:
+def asking(rows: list[dict]) -> type[Environment]:
+    class Asks(Environment):
+        def step(self, message: dict) -> Step:
+            return Step(observation(message["content"], rows))
+
+    return Asks
+
+
+def module_settings(workload: Workload, grader: Any, environment: Any) -> tuple[str, dict]:
+    """The class, and its arguments. PPO has no warm-up, in which the actor would not train."""
+    sampled = {"graders": [grader], "max_new_tokens": workload.max_new_tokens}
+    grouped = sampled | {"group_size": workload.group_size}
+    kind, own = {
+        "sft": ("SFT", {}),
+        "dpo": ("DPO", {"beta": BETA}),
+        "kto": ("KTO", {"beta": BETA}),
+        "reward": ("RewardModeling", {}),
+        "ppo": ("PPO", sampled | {"kl_beta": BETA, "critic_warmup": 0}),
+        "grpo": ("GRPO", grouped),
+        "gspo": ("GSPO", grouped),
+        "env_grpo": ("EnvGRPO", grouped | {"environment": environment, "max_turns": TURNS}),
+    }[workload.task]
+    role = "backbone" if workload.task == "reward" else "actor"
+    return kind, own | {role: workload.model, "lr": LEARNING_RATE, "lora": LORA if workload.lora else None}
+
+
+def trainer_settings(workload: Workload) -> dict:
+    return {
+        "max_steps": len(workload.batches),
+        "accelerator": workload.device,
+        "devices": workload.ranks,
+        "precision": "bf16-mixed" if workload.bf16 else "32-true",
+    }
+
+
+def fit(workload: Workload, stopwatch: Stopwatch) -> None:
+    kind, arguments = module_settings(workload, stopwatch.reward, asking(workload.rows))
     trainer = L.Trainer(
-        max_steps=len(workload.batches),
-        accelerator=workload.device,
-        devices=1,
-        precision="bf16-mixed" if workload.bf16 else "32-true",
-        logger=False,
-        enable_checkpointing=False,
-        callbacks=[Laps(stopwatch)],
+        **trainer_settings(workload), logger=False, enable_checkpointing=False, callbacks=[Laps(stopwatch)]
     )
-    trainer.fit(
-        module, datamodule=ChatData(workload.rows, batch_size=len(workload.batches[0]), shuffle=False)
-    )
+    data = ChatData(workload.rows, batch_size=len(workload.batches[0]), shuffle=False)
+    trainer.fit(getattr(litpost, kind)(**arguments), datamodule=data)
 
 
-def sft(workload: Workload, stopwatch: Stopwatch) -> None:
-    fit(SFT(workload.model, lr=LEARNING_RATE), workload, stopwatch)
+sft = dpo = kto = reward = ppo = grpo = gspo = env_grpo = fit
 
 
-def dpo(workload: Workload, stopwatch: Stopwatch) -> None:
-    fit(DPO(workload.model, BETA, lr=LEARNING_RATE), workload, stopwatch)
-
-
-def reward(workload: Workload, stopwatch: Stopwatch) -> None:
-    fit(RewardModeling(workload.model, lr=LEARNING_RATE), workload, stopwatch)
-
-
-def ppo(workload: Workload, stopwatch: Stopwatch) -> None:
-    """With no warm-up, in which the actor would not train."""
-    settings = {"max_new_tokens": workload.max_new_tokens, "kl_beta": BETA, "critic_warmup": 0}
-    fit(PPO(workload.model, [stopwatch.reward], lr=LEARNING_RATE, **settings), workload, stopwatch)
-
-
-def grpo(workload: Workload, stopwatch: Stopwatch) -> None:
-    sizes = {"group_size": workload.group_size, "max_new_tokens": workload.max_new_tokens}
-    fit(GRPO(workload.model, [stopwatch.reward], lr=LEARNING_RATE, **sizes), workload, stopwatch)
-
-
-def sampler_of(workload: Workload, lora: bool = False) -> tuple[Sampler, Runners, ChatFormat, SamplingRules]:
+def sampler_of(workload: Workload) -> tuple[Sampler, Runners, ChatFormat, SamplingRules]:
     keep_freed_memory()
-    actor = load_trainable(workload.model, "actor", lora, classifier=False).to(workload.device)
+    actor = load_trainable(workload.model, "actor", LORA if workload.lora else None, classifier=False).to(
+        workload.device
+    )
     chat = ChatFormat(load_tokenizer(None, workload.model))
     dtype = torch.bfloat16 if workload.bf16 else torch.float32
     narrow_frozen_weights(actor, dtype)
@@ -84,12 +100,8 @@ def sampler_of(workload: Workload, lora: bool = False) -> tuple[Sampler, Runners
 
 
 def episodes(workload: Workload, stopwatch: Stopwatch) -> None:
-    class Asks(Environment):
-        def step(self, message: dict) -> Step:
-            return Step(observation(message["content"], workload.rows))
-
     sampler, runners, chat, rules = sampler_of(workload)
-    player = Player([stopwatch.reward], None, Asks, TURNS, timeout=60, max_failures=0)
+    player = Player([stopwatch.reward], None, asking(workload.rows), TURNS, timeout=60, max_failures=0)
     stopwatch.start()
     for step, batch in enumerate(workload.batches):
         runners.weights_changed()
@@ -98,9 +110,9 @@ def episodes(workload: Workload, stopwatch: Stopwatch) -> None:
         stopwatch.lap()
 
 
-def sampling(workload: Workload, stopwatch: Stopwatch, lora: bool = False) -> None:
+def sampling(workload: Workload, stopwatch: Stopwatch) -> None:
     """Each rollout pays for a refresh of the sampler's weights, as it does in training."""
-    sampler, runners, _, rules = sampler_of(workload, lora)
+    sampler, runners, _, rules = sampler_of(workload)
     stopwatch.start()
     for step, batch in enumerate(workload.encoded):
         runners.weights_changed()

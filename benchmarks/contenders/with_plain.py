@@ -4,24 +4,45 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
-from benchmarks.workload import BETA, LEARNING_RATE, PAIRED, TURNS, Encoded, Stopwatch, Workload, observation
+from benchmarks.workload import (
+    BETA,
+    LEARNING_RATE,
+    LORA,
+    PAIRED,
+    TURNS,
+    Encoded,
+    Stopwatch,
+    Workload,
+    observation,
+)
 
 # Ids, and the weight of each one's negative log-probability in the loss.
 Weighted = tuple[list[int], list[float]]
 
 
-def load(workload: Workload, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_pretrained(workload.model, dtype=dtype).to(workload.device)
+def load(workload: Workload, kind: type = AutoModelForCausalLM) -> PreTrainedModel:
+    if not workload.lora:
+        return kind.from_pretrained(workload.model, dtype=torch.float32).to(workload.device)
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(load_frozen(workload, kind), LoraConfig(**LORA)).get_base_model()
 
 
 def padded(rows: list[list], device: str, side: str = "right") -> Tensor:
     return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_side=side).to(device)
 
 
-def load_frozen(workload: Workload) -> PreTrainedModel:
-    return load(workload, torch.bfloat16 if workload.bf16 else torch.float32).requires_grad_(False)
+def load_frozen(workload: Workload, kind: type = AutoModelForCausalLM) -> PreTrainedModel:
+    dtype = torch.bfloat16 if workload.bf16 else torch.float32
+    return kind.from_pretrained(workload.model, dtype=dtype).to(workload.device).requires_grad_(False)
 
 
 def autocast(workload: Workload) -> torch.autocast:
@@ -54,7 +75,7 @@ class Scorer(torch.nn.Module):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         self.workload = workload
-        self.backbone = AutoModel.from_pretrained(workload.model, dtype=torch.float32)
+        self.backbone = load(workload, AutoModel)
         self.head = torch.nn.Linear(self.backbone.config.hidden_size, 1)
         self.to(workload.device)
 
@@ -65,7 +86,9 @@ class Scorer(torch.nn.Module):
 
 
 def adamw(model: torch.nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
+    return torch.optim.AdamW(
+        [each for each in model.parameters() if each.requires_grad], LEARNING_RATE, fused=True
+    )
 
 
 def step(optimizer: torch.optim.Optimizer) -> None:
@@ -107,17 +130,46 @@ def sft(workload: Workload, stopwatch: Stopwatch) -> None:
         stopwatch.lap()
 
 
+def log_ratios(
+    model: PreTrainedModel, reference: PreTrainedModel, rows: list[Encoded], workload: Workload
+) -> Tensor:
+    ids, trained = columns(rows, workload)
+    return ((log_probs(model, ids, workload) - log_probs(reference, ids, workload)) * trained).sum(1)
+
+
 def dpo(workload: Workload, stopwatch: Stopwatch) -> None:
     model, reference = load(workload), load_frozen(workload)
     optimizer = adamw(model)
     stopwatch.start()
     for batch in workload.encoded:
         for part in micro_batches(batch, workload):
-            ids, trained = columns(part, workload)
-            ratios = ((log_probs(model, ids, workload) - log_probs(reference, ids, workload)) * trained).sum(
-                1
-            )
+            ratios = log_ratios(model, reference, part, workload)
             (-logsigmoid(BETA * (ratios[::2] - ratios[1::2])).sum() / (len(batch) // 2)).backward()
+        step(optimizer)
+        stopwatch.lap()
+
+
+def kto(workload: Workload, stopwatch: Stopwatch) -> None:
+    model, reference = load(workload), load_frozen(workload)
+    optimizer = adamw(model)
+    stopwatch.start()
+    for batch, rows in zip(workload.encoded, workload.batches, strict=True):
+        starts = [trained.index(True) for _, trained in batch]
+        mismatched = [
+            tuple(batch[at - 1][side][: starts[at - 1]] + batch[at][side][starts[at] :] for side in (0, 1))
+            for at in range(len(batch))
+        ]
+        with torch.no_grad():
+            parts = micro_batches(sorted(mismatched, key=lambda row: len(row[0])), workload)
+            kl = (
+                torch.cat([log_ratios(model, reference, part, workload) for part in parts])
+                .mean()
+                .clamp(min=0)
+            )
+        for part, own in zip(micro_batches(batch, workload), micro_batches(rows, workload), strict=True):
+            signs = kl.new_tensor([-1 if row["label"] else 1 for row in own])
+            losses = (signs * BETA * (log_ratios(model, reference, part, workload) - kl)).sigmoid()
+            (losses.sum() / len(batch)).backward()
         step(optimizer)
         stopwatch.lap()
 
@@ -183,16 +235,24 @@ def grpo(workload: Workload, stopwatch: Stopwatch) -> None:
         prompts = groups(batch, workload)
         with autocast(workload):
             completions = sample(model, prompts, workload)
-        rewards = torch.tensor(stopwatch.reward(completions)).view(len(batch), -1)
-        advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
         rows = [
-            (prompt + completion, [0.0] * len(prompt) + [advantage] * len(completion))
-            for prompt, completion, advantage in zip(
-                prompts, completions, advantages.flatten().tolist(), strict=True
-            )
+            (prompt + completion, [0.0] * len(prompt) + [1.0] * len(completion))
+            for prompt, completion in zip(prompts, completions, strict=True)
         ]
-        update(model, optimizer, rows, workload)
+        update(model, optimizer, by_advantage(rows, stopwatch.reward(completions), workload), workload)
         stopwatch.lap()
+
+
+gspo = grpo  # At a ratio of 1, only the tokens' weights differ.
+
+
+def by_advantage(rows: list[Weighted], scores: list[float], workload: Workload) -> list[Weighted]:
+    rewards = torch.tensor(scores).view(-1, workload.group_size)
+    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+    return [
+        (ids, [advantage * each for each in weights])
+        for (ids, weights), advantage in zip(rows, advantages.flatten().tolist(), strict=True)
+    ]
 
 
 def sampling(workload: Workload, stopwatch: Stopwatch) -> None:
@@ -204,21 +264,38 @@ def sampling(workload: Workload, stopwatch: Stopwatch) -> None:
         stopwatch.lap()
 
 
+def play(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch: list[dict], workload: Workload
+) -> tuple[list[Weighted], list[list[int]]]:
+    """One batched call of `generate` on the whole histories, for each turn. Also gives what was sampled."""
+    histories = [list(row["prompt"]) for row in batch for _ in range(workload.group_size)]
+    rows: list[Weighted] = [([], []) for _ in histories]
+    sampled: list[list[int]] = [[] for _ in histories]
+    for _ in range(TURNS):
+        prompts = tokenizer.apply_chat_template(histories, add_generation_prompt=True, return_dict=False)
+        for at, (prompt, ids) in enumerate(zip(prompts, sample(model, prompts, workload), strict=True)):
+            reply = tokenizer.decode(ids, skip_special_tokens=True)
+            histories[at] += [{"role": "assistant", "content": reply}]
+            histories[at] += [{"role": "user", "content": observation(reply, workload.rows)}]
+            rows[at] = prompt + ids, (rows[at][1] + [0.0] * len(prompt))[: len(prompt)] + [1.0] * len(ids)
+            sampled[at] += ids
+    return rows, sampled
+
+
 def episodes(workload: Workload, stopwatch: Stopwatch) -> None:
-    """One batched call of `generate` on the whole histories, for each turn."""
     model, tokenizer = load_frozen(workload), AutoTokenizer.from_pretrained(workload.model)
     stopwatch.start()
     for batch in workload.batches:
-        histories = [list(row["prompt"]) for row in batch for _ in range(workload.group_size)]
-        sampled: list[list[int]] = [[] for _ in histories]
-        for _ in range(TURNS):
-            prompts = tokenizer.apply_chat_template(histories, add_generation_prompt=True, return_dict=False)
-            for history, so_far, ids in zip(
-                histories, sampled, sample(model, prompts, workload), strict=True
-            ):
-                reply = tokenizer.decode(ids, skip_special_tokens=True)
-                history += [{"role": "assistant", "content": reply}]
-                history += [{"role": "user", "content": observation(reply, workload.rows)}]
-                so_far += ids
-        stopwatch.reward(sampled)
+        stopwatch.reward(play(model, tokenizer, batch, workload)[1])
+        stopwatch.lap()
+
+
+def env_grpo(workload: Workload, stopwatch: Stopwatch) -> None:
+    model, tokenizer = load(workload), AutoTokenizer.from_pretrained(workload.model)
+    optimizer = adamw(model)
+    stopwatch.start()
+    for batch in workload.batches:
+        with autocast(workload):
+            rows, sampled = play(model, tokenizer, batch, workload)
+        update(model, optimizer, by_advantage(rows, stopwatch.reward(sampled), workload), workload)
         stopwatch.lap()

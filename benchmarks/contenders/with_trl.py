@@ -5,20 +5,24 @@ from functools import partial
 from tempfile import TemporaryDirectory
 
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import (
     DPOConfig,
     DPOTrainer,
     GRPOConfig,
     GRPOTrainer,
+    KTOConfig,
+    KTOTrainer,
     RewardConfig,
     RewardTrainer,
     SFTConfig,
     SFTTrainer,
 )
 
-from benchmarks.workload import BETA, LEARNING_RATE, PAIRED, Encoded, Stopwatch, Workload
+from benchmarks.workload import BETA, LEARNING_RATE, LORA, PAIRED, Encoded, Stopwatch, Workload
 
+IN_GROUPS = ("grpo", "gspo")
 IN_ORDER_AND_WHOLE = {"train_sampling_strategy": "sequential", "max_length": None}
 
 
@@ -46,17 +50,22 @@ def settings(workload: Workload, rows_per_step: int, folder: str) -> dict:
         "bf16": workload.bf16,
         "activation_checkpointing": False,
         "save_strategy": "no",
-    } | ({"shuffle_dataset": False} if workload.task == "grpo" else IN_ORDER_AND_WHOLE)
+        "model_init_kwargs": {"dtype": "bfloat16"} if workload.lora and workload.bf16 else None,
+    } | ({"shuffle_dataset": False} if workload.task in IN_GROUPS else IN_ORDER_AND_WHOLE)
 
 
 def train(
     trainer: Callable, config: Callable, rows: list[dict], workload: Workload, stopwatch: Stopwatch
 ) -> None:
-    rows_per_step = len(workload.batches[0]) * (workload.group_size if workload.task == "grpo" else 1)
+    rows_per_step = len(workload.batches[0]) * (workload.group_size if workload.task in IN_GROUPS else 1)
     with TemporaryDirectory() as folder:
         arguments = config(**settings(workload, rows_per_step, folder))
         trainer(
-            workload.model, args=arguments, train_dataset=Dataset.from_list(rows), callbacks=[Laps(stopwatch)]
+            workload.model,
+            args=arguments,
+            train_dataset=Dataset.from_list(rows),
+            callbacks=[Laps(stopwatch)],
+            peft_config=LoraConfig(**LORA) if workload.lora else None,
         ).train()
 
 
@@ -94,8 +103,14 @@ def reward(workload: Workload, stopwatch: Stopwatch) -> None:
     train(RewardTrainer, RewardConfig, rows, workload, stopwatch)
 
 
-def grpo(workload: Workload, stopwatch: Stopwatch) -> None:
-    config = partial(
-        GRPOConfig, num_generations=workload.group_size, max_completion_length=workload.max_new_tokens
-    )
-    train(partial(GRPOTrainer, reward_funcs=[stopwatch.reward]), config, workload.rows, workload, stopwatch)
+def kto(workload: Workload, stopwatch: Stopwatch) -> None:
+    train(KTOTrainer, partial(KTOConfig, beta=BETA), workload.rows, workload, stopwatch)
+
+
+def grpo(workload: Workload, stopwatch: Stopwatch, **options: str) -> None:
+    sizes = {"num_generations": workload.group_size, "max_completion_length": workload.max_new_tokens}
+    trainer = partial(GRPOTrainer, reward_funcs=[stopwatch.reward])
+    train(trainer, partial(GRPOConfig, **sizes, **options), workload.rows, workload, stopwatch)
+
+
+gspo = partial(grpo, importance_sampling_level="sequence", loss_type="grpo")
