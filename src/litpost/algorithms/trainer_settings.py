@@ -1,9 +1,10 @@
 """What a Trainer's settings mean for litpost, and which ones it refuses."""
 
 import math
+from typing import TypeVar
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.strategies import (
     DDPStrategy,
@@ -19,6 +20,8 @@ from litpost.data import Batch, ChatData
 from litpost.distributed import Ranks
 from litpost.errors import UsageError, require
 from litpost.graders import TrainerState
+
+CallbackT = TypeVar("CallbackT", bound=Callback)
 
 COMPUTE_TYPES = {
     "32-true": torch.float32,
@@ -39,8 +42,8 @@ def ranks_of(trainer: Trainer) -> Ranks:
     return Ranks(trainer.global_rank, trainer.world_size)
 
 
-def weight_averagers(trainer: Trainer) -> list[WeightAveraging]:
-    return [each for each in trainer.callbacks if isinstance(each, WeightAveraging)]  # type: ignore[attr-defined]
+def callbacks_of(trainer: Trainer, kind: type[CallbackT]) -> list[CallbackT]:
+    return [each for each in trainer.callbacks if isinstance(each, kind)]  # type: ignore[attr-defined]
 
 
 def check_accumulation(batches: int) -> None:
@@ -79,7 +82,9 @@ def check_trainer(trainer: Trainer) -> None:
             trainer.precision in ("32-true", "bf16-mixed"),
             f"precision={trainer.precision!r} cannot apply to sharded weights. Use 'bf16-mixed'.",
         )
-        require(not weight_averagers(trainer), "WeightAveraging cannot apply to sharded weights.")
+        require(
+            not callbacks_of(trainer, WeightAveraging), "WeightAveraging cannot apply to sharded weights."
+        )
     check_precision(trainer.precision)
     require(
         not getattr(trainer, "overfit_batches", 0),
@@ -117,6 +122,11 @@ def total_steps(trainer: Trainer) -> float:
 def is_last_step(trainer: Trainer) -> bool:
     is_stopping = trainer.should_stop and trainer.fit_loop._can_stop_early
     return is_stopping or trainer.global_step >= total_steps(trainer)
+
+
+def is_after_a_step(trainer: Trainer) -> bool:
+    """Whether this validation is of what a fit has trained, and so may be judged."""
+    return trainer.state.fn == "fit" and trainer.global_step > 0 and not trainer.sanity_checking
 
 
 def grader_state(trainer: Trainer) -> TrainerState:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, Timer
+from lightning.pytorch.callbacks import ModelCheckpoint, Timer, WeightAveraging
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_info
 
-from litpost.algorithms.trainer_settings import ranks_of, total_steps, weight_averagers
+from litpost.algorithms.trainer_settings import callbacks_of, is_after_a_step, ranks_of, total_steps
 from litpost.callbacks import stopping
 from litpost.callbacks.claims import claim, release
 from litpost.callbacks.tokens import TokenCounter
@@ -139,7 +139,8 @@ class RunCheckpoint(ModelCheckpoint):
         )
         if step and (step >= length[0] or has_ended):
             trainer.should_stop = True
-            for averaging in weight_averagers(trainer):  # It would have at the end, which is now skipped.
+            # It would have at the end, which is now skipped.
+            for averaging in callbacks_of(trainer, WeightAveraging):
                 averaging.on_train_end(trainer, pl_module)
             limits = zip(("time", "tokens"), length[1:], strict=True)
             more = " or ".join(["steps", *(name for name, limit in limits if limit < math.inf)])
@@ -182,7 +183,7 @@ class RunCheckpoint(ModelCheckpoint):
             stopping.stop(trainer, self.folder.path, reasons, self.requeue)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._is_validated = trainer.global_step > 0 and not trainer.sanity_checking
+        self._is_validated = is_after_a_step(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._cleanup is not None and trainer.global_step > self._first_step:
@@ -256,9 +257,8 @@ class RunCheckpoint(ModelCheckpoint):
 
 def _run_length(trainer: Trainer) -> list[float]:
     """The most steps, seconds and tokens that the run may take."""
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    durations = [each._duration for each in callbacks if isinstance(each, Timer)]
-    budgets = [each.budget for each in callbacks if isinstance(each, TokenCounter)]
+    durations = [each._duration for each in callbacks_of(trainer, Timer)]
+    budgets = [each.budget for each in callbacks_of(trainer, TokenCounter)]
     return [
         total_steps(trainer),
         *(min(filter(None, each), default=math.inf) for each in (durations, budgets)),

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from litpost.algorithms import OnlineModule
-from litpost.algorithms.trainer_settings import data_of
+from litpost.algorithms.trainer_settings import data_of, is_after_a_step
 from litpost.callbacks.triggers import Interval, Mode, Monitor
 from litpost.checkpoints.choice import merit
 from litpost.errors import require, require_between, require_count
@@ -90,8 +90,7 @@ class StopEarly(Callback):
                 self._judge(trainer, fmean(values) if values else math.nan)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        is_trained = trainer.state.fn == "fit" and trainer.global_step and not trainer.sanity_checking
-        if is_trained and self._is_validated and not self.metric.is_waiting(trainer):
+        if is_after_a_step(trainer) and self._is_validated and not self.metric.is_waiting(trainer):
             self._judge(trainer, self.metric.agreed(trainer))
 
     def _judge(self, trainer: Trainer, value: float) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from litpost.algorithms import OnlineModule
-from litpost.algorithms.trainer_settings import data_of, is_last_step
+from litpost.algorithms.trainer_settings import callbacks_of, data_of, is_last_step
 from litpost.callbacks.periodic import start_rollouts, write_trajectories
 from litpost.callbacks.triggers import DIRECTIONS, Interval
 from litpost.data.examples import as_prompt_row
@@ -90,7 +90,7 @@ class Evaluate(Callback):
             "validation" in data.sources and trainer.limit_val_batches,
             "Evaluate cannot apply: there is no validation data.",
         )
-        names = [each.name for each in _all(trainer) if each.plays]
+        names = [each.name for each in callbacks_of(trainer, Evaluate) if each.plays]
         require(len(set(names)) == len(names), "Give each Evaluate that samples a name of its own.")
         # Last, to know of a stop that any other callback asks for.
         trainer.callbacks = sorted(trainer.callbacks, key=lambda each: isinstance(each, Evaluate))  # type: ignore[attr-defined]
@@ -125,7 +125,8 @@ class Evaluate(Callback):
         start_rollouts(trainer, [self.name] * self.plays)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if not trainer.global_step and self is next((each for each in _all(trainer) if each.at_start), None):
+        first = next((each for each in callbacks_of(trainer, Evaluate) if each.at_start), None)
+        if not trainer.global_step and self is first:
             # Lightning has no call for this: it is what its own loop does after a step.
             trainer.validating = True
             trainer.fit_loop.epoch_loop.val_loop.run()
@@ -153,7 +154,3 @@ class Evaluate(Callback):
         for name, value in evaluation.metrics.items():
             if name != "episodes":
                 pl_module.record(f"{self.name}/{name}", value)
-
-
-def _all(trainer: Trainer) -> list[Evaluate]:
-    return [each for each in trainer.callbacks if isinstance(each, Evaluate)]  # type: ignore[attr-defined]

@@ -6,10 +6,11 @@ from threading import Thread
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from litpost.algorithms import PostTrainingModule
-from litpost.algorithms.trainer_settings import ranks_of, weight_averagers
+from litpost.algorithms.trainer_settings import callbacks_of, is_after_a_step, ranks_of
 from litpost.callbacks.triggers import Interval, Mode, Monitor
 from litpost.checkpoints.choice import merit
 from litpost.errors import UsageError, require, require_local
@@ -80,7 +81,7 @@ class ExportModel(Callback):
         if self._is_on and self.metric:
             self.metric.require_validation(trainer)
             require(
-                not weight_averagers(trainer),
+                not callbacks_of(trainer, WeightAveraging),
                 "monitor cannot apply with WeightAveraging, which validates other weights than are exported. "
                 "Give it to RunCheckpoint, and use litpost export --best.",
             )
@@ -112,9 +113,7 @@ class ExportModel(Callback):
             self.interval.restart_clock()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._is_on and self.metric and trainer.global_step and not trainer.sanity_checking:
-            if self.metric.is_waiting(trainer):
-                return
+        if self._is_on and self.metric and is_after_a_step(trainer) and not self.metric.is_waiting(trainer):
             score = merit(self.metric.agreed(trainer), self.metric.mode)
             if score > self._best:
                 self._export(trainer, _BEST, self.merge)

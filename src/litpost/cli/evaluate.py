@@ -15,10 +15,10 @@ from rich.table import Table
 from rich.text import Text
 
 from litpost.cli.config_files import check_config_files
-from litpost.cli.messages import explain, refuse_unknown
+from litpost.cli.messages import explained, refuse_unknown
 from litpost.cli.training import plain_errors
 from litpost.data import ChatData
-from litpost.errors import UsageError, printable, require
+from litpost.errors import printable, require
 from litpost.evaluation import Evaluator
 from litpost.rollout.records import json_lines
 from litpost.rollout.scoring import Evaluation
@@ -39,10 +39,8 @@ def run(arguments: list[str]) -> None:
         require(output is None or not Path(output).exists(), f"{output} exists already.")
         require(output is None or Path(output).parent.is_dir(), f"The folder of {output} does not exist.")
         seed_everything(options.pop("seed_everything"), verbose=False)
-        try:
+        with explained():
             settings = parser.instantiate_classes(options)
-        except ValueError as error:
-            raise UsageError(explain(error)) from error
         evaluator = Evaluator(**{name: settings[name] for name in inspect.signature(Evaluator).parameters})
         results = {}
         for model in models:

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 from lightning.pytorch import Trainer
@@ -59,6 +60,15 @@ def explain(error: BaseException) -> str:
         if not _SCAFFOLDING.match(line):
             return (f"In {'.'.join(keys)}: " if keys else "") + _reworded(line, message)
     return message
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """For building the classes that a config names."""
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(explain(error)) from error
 
 
 def refuse_unknown(names: Iterable[str]) -> None:

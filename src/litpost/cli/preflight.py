@@ -8,9 +8,9 @@ from lightning.pytorch import seed_everything
 
 from litpost.algorithms.trainer_settings import check_accumulation, check_precision
 from litpost.checkpoints.settings import hidden_in
-from litpost.cli.messages import explain
+from litpost.cli.messages import explained
 from litpost.cli.training import TrainingCLI, plain_errors
-from litpost.errors import UsageError, require
+from litpost.errors import require
 from litpost.models.loading import WeightsNeeded, stopping_at_weights
 
 
@@ -62,9 +62,7 @@ class UnstartedCLI(TrainingCLI):
         settings = self.settings.clone()
         for other in {"trainer", "data", "model"} - {section}:
             settings.pop(other)
-        try:
+        with explained():
             return self._parser("fit").instantiate_classes(settings, instantiate_groups=section == "data")[
                 section
             ]
-        except ValueError as error:
-            raise UsageError(explain(error)) from error

@@ -37,7 +37,7 @@ from litpost.checkpoints.run_folder import is_config_of_a_run
 from litpost.checkpoints.settings import NOT_SAVED
 from litpost.cli.config_files import check_config_files
 from litpost.cli.launchers import fit_to_launcher
-from litpost.cli.messages import explain
+from litpost.cli.messages import explain, explained
 from litpost.cli.outputs import RunFiles, ValidationSummary
 from litpost.cluster.strategies import ShardedStrategy
 from litpost.data import ChatData
@@ -141,10 +141,8 @@ class TrainingCLI(LightningCLI):
             trainer.default_root_dir = "."  # Which Lightning does not mistake for no folder at all.
 
     def instantiate_classes(self) -> None:
-        try:
+        with explained():
             super().instantiate_classes()
-        except ValueError as error:
-            raise UsageError(explain(error)) from error
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings = self._get(self.config_init, "trainer")

@@ -12,9 +12,10 @@ from lightning.pytorch.callbacks import EarlyStopping, WeightAveraging
 from lightning.pytorch.utilities import rank_zero_info
 
 from litpost.algorithms.memory.module import ReactiveModule
-from litpost.algorithms.memory.stage import Stage
+from litpost.algorithms.memory.stage import Stage, group_prefix
 from litpost.algorithms.memory.stage_callbacks import StageCallbacks
 from litpost.algorithms.optimization import WeightGroup, set_rates
+from litpost.algorithms.trainer_settings import is_after_a_step
 from litpost.checkpoints.run_folder import set_aside
 from litpost.data import Batch, ChatData, ChatFormat, Row
 from litpost.data.interactions import Conversation
@@ -121,10 +122,7 @@ class CurriculumModule(ReactiveModule, ABC):
 
     def _rates(self) -> dict[str, float]:
         """Of the groups that train in this step."""
-        unfrozen = {
-            "" if part == "rest" else f"{part}_": rate
-            for part, rate in self.stage.unfrozen(self.stage_epoch).items()
-        }
+        unfrozen = {group_prefix(part): rate for part, rate in self.stage.unfrozen(self.stage_epoch).items()}
         peaks = {
             name: rate
             for name, rate in self.peak_rates(self.stage).items()
@@ -209,7 +207,7 @@ class CurriculumModule(ReactiveModule, ABC):
             self._end_stage()
 
     def on_validation_end(self) -> None:
-        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking and self.global_step:
+        if is_after_a_step(self.trainer):
             if (reward := float(self.trainer.callback_metrics["val/reward"])) > self.place.best:
                 self.place.best = reward
                 self._save("best")

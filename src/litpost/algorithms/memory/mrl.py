@@ -11,7 +11,7 @@ from torch import Tensor
 
 from litpost.algorithms.memory.collecting import CollectingModule
 from litpost.algorithms.memory.episodes import MemoryEpisode, starting_memory
-from litpost.algorithms.memory.stage import Stage
+from litpost.algorithms.memory.stage import Stage, group_prefix
 from litpost.algorithms.optimization import WeightGroup
 from litpost.algorithms.policy_gradient import Experience
 from litpost.data import Batch, Pack, Update
@@ -96,9 +96,9 @@ class MRL(CollectingModule):
         ]
 
     def weight_groups(self) -> list[WeightGroup]:
-        parts = {"" if name == "rest" else f"{name}_": each for name, each in self.actor.parts().items()}
         groups = [
-            WeightGroup(prefix, each, self.lr, Constant(), is_decayed=True) for prefix, each in parts.items()
+            WeightGroup(group_prefix(part), modules, self.lr, Constant(), is_decayed=True)
+            for part, modules in self.actor.parts().items()
         ]
         return [*groups, WeightGroup("critic_", [self.critic], self.critic_lr, Constant(), is_decayed=True)]
 

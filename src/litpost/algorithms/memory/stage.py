@@ -22,6 +22,11 @@ _PHASES = (
 )
 
 
+def group_prefix(part: str) -> str:
+    """Of the weight group that holds that part."""
+    return "" if part == "rest" else f"{part}_"
+
+
 class Stage:
     """Whatever it leaves unset is `MRL`'s, or the data's.
 
