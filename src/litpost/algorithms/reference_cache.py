@@ -92,10 +92,10 @@ def _fingerprint(model: PreTrainedModel, dtype: torch.dtype, device: torch.devic
 
 
 def _read(path: Path) -> Table:
+    if not path.exists():
+        return {}
     try:
-        stored: dict[str, Any] = (
-            load_file(path) if path.exists() else {"keys": np.empty(0), "log_probs": np.empty(0)}
-        )
+        stored: dict[str, Any] = load_file(path)
     except SafetensorError:
         rank_zero_warn(f"{path} is damaged, so the reference's log-probabilities are computed again.")
         return {}

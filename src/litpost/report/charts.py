@@ -1,7 +1,7 @@
 """Curves."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from os import PathLike
 
 import numpy as np
@@ -15,7 +15,7 @@ from litpost.report.runs import history
 
 # Okabe and Ito's, which stay apart for the colour-blind.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_MOST_POINTS, _SMOOTHED_FROM, _FEW = 400, 30, 30
+_MOST_POINTS, _SMOOTHED_FROM = 400, 30
 
 
 class _ShownInNotebooks(Figure):
@@ -46,12 +46,12 @@ def draw(axes: Axes, histories: Sequence[pd.DataFrame], name: str, dotted: str |
     """A long curve is faint, under its running mean."""
     for index, frame in enumerate(histories):
         values, own = series(frame, name), colour(index)
-        if is_smoothed := len(values) >= _SMOOTHED_FROM and not name.endswith(_EXACT):
+        if len(values) >= _SMOOTHED_FROM and not name.endswith(_EXACT):
             axes.plot(_thinned(values), alpha=0.22, linewidth=0.8, color=own)
             values = values.rolling(len(values) // 15 + 1, min_periods=1, center=True).mean()
         axes.plot(
             _thinned(values),
-            marker="." if len(values) < _FEW and not is_smoothed else "",
+            marker="." if len(values) < _SMOOTHED_FROM else "",
             linewidth=1.6,
             color=own,
         )
@@ -68,7 +68,7 @@ def draw(axes: Axes, histories: Sequence[pd.DataFrame], name: str, dotted: str |
 _EXACT = ("lr", "tokens/prompt", "tokens/generated", "tokens/trained")
 
 
-def series(frame: Mapping[str, pd.Series] | pd.DataFrame, name: str) -> pd.Series:
+def series(frame: pd.DataFrame, name: str) -> pd.Series:
     """The finite values."""
     return frame[name][np.isfinite(frame[name])] if name in frame else pd.Series(dtype=float)
 

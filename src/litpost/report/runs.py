@@ -14,6 +14,8 @@ from litpost.errors import require
 
 # The same prompts each time, if there are any such.
 _KINDS = ("samples", "val", "train")
+_LOG_FILES = ("metrics.csv", "events.out.tfevents.*")
+_EMPTY_EVENTS_BYTES = 100
 
 
 def history(run: str | PathLike) -> pd.DataFrame:
@@ -61,24 +63,17 @@ class Run:
 def _logs(folder: Path) -> Path:
     """The run's own logs, or else those that one of Lightning's loggers wrote last."""
     require(folder.is_dir(), f"There is no run folder at {folder}.")
-    places = ("", "lightning_logs/*/")
-    files = [
-        path for name in ("metrics.csv", "events.out.tfevents.*") for path in folder.glob(f"logs/{name}")
-    ] or sorted(
-        (
-            path
-            for place in places
-            for name in ("metrics.csv", "events.out.tfevents.*")
-            for path in folder.glob(place + name)
-        ),
+
+    def files_in(place: str) -> list[Path]:
+        return [path for name in _LOG_FILES for path in folder.glob(place + name)]
+
+    files = files_in("logs/") or sorted(
+        files_in("") + files_in("lightning_logs/*/"),
         key=lambda path: (path.stat().st_size > _EMPTY_EVENTS_BYTES, path.stat().st_mtime),
         reverse=True,
     )
     require(files, f"{folder} holds no logs of a run. Name a run's own folder, such as runs/exp_001.")
     return files[0].parent
-
-
-_EMPTY_EVENTS_BYTES = 100
 
 
 def _first_samples(path: Path, count: int) -> list[dict[str, Any]]:

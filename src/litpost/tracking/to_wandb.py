@@ -42,8 +42,9 @@ class WandB(RunLogger):
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        if not (step and (note := folder / "wandb-run-id").exists()):
-            (note := folder / "wandb-run-id").write_text(uuid.uuid4().hex[:12], encoding="utf-8")
+        note = folder / "wandb-run-id"
+        if not (step and note.exists()):
+            note.write_text(uuid.uuid4().hex[:12], encoding="utf-8")
         # The command line and the console may show a key.
         settings = wandb.Settings(
             save_code=False, disable_code=True, disable_git=True, x_disable_meta=True, console="off"
