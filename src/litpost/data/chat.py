@@ -88,8 +88,7 @@ class ChatFormat:
             if not self.wraps_strings:
                 return as_ids(self.tokenize(prompt, raw=True)[0])
             prompt = self.prompt_turns(prompt)
-        self._check_tools_are_written(prompt, tools)
-        self._check_texts_are_written(prompt, tools, with_calls=False)  # A sampled call may have any text.
+        self._check_all_is_written(prompt, tools, with_calls=False)  # A sampled call may have any text.
         continues = prompt[-1]["role"] == "assistant"
         text = self.render(
             prompt, tools, add_generation_prompt=not continues, continue_final_message=continues
@@ -119,8 +118,7 @@ class ChatFormat:
         Each turn is trained in the context that it would be sampled in. That is one sequence, unless
         the template rewrites earlier turns (dropping their reasoning, say): then a new one starts.
         """
-        self._check_tools_are_written(messages, tools)
-        self._check_texts_are_written(messages, tools)
+        self._check_all_is_written(messages, tools)
         passages: list[_Passage] = []
         for index in range(trained_from, len(messages)):
             if messages[index]["role"] != "assistant" or messages[index].get("weight") == 0:
@@ -133,8 +131,7 @@ class ChatFormat:
 
     def transcript(self, messages: list[Message], tools: Tools = None) -> Ids:
         """A finished conversation, exactly as the template writes it."""
-        self._check_tools_are_written(messages, tools)
-        self._check_texts_are_written(messages, tools)
+        self._check_all_is_written(messages, tools)
         return as_ids(self.tokenize(self.render(messages, tools))[0])
 
     def written(self, history: list[Message], reply: Message, tools: Tools) -> str:
@@ -170,10 +167,9 @@ class ChatFormat:
         if tools and self.render(messages, tools) == self.render(messages, None):
             raise RowError(f"it has 'tools', which the chat template would leave out. {_USE_OURS}")
 
-    def _check_texts_are_written(
-        self, messages: list[Message], tools: Tools, with_calls: bool = True
-    ) -> None:
+    def _check_all_is_written(self, messages: list[Message], tools: Tools, with_calls: bool = True) -> None:
         """Templates also pass over roles that they do not know. Each kind of message is tried once."""
+        self._check_tools_are_written(messages, tools)
         for index, each in enumerate(messages):
             has_calls = bool(each.get("tool_calls"))
             is_usual = each["role"] in ("user", "assistant") and not (has_calls and with_calls)

@@ -59,7 +59,7 @@ class Demonstration:
         return max(len(sequence.ids) for sequence in self.sequences)
 
     def truncated(self, max_length: int) -> Self | None:
-        starts = [TokenSequence(each.ids[:max_length], each.trained[:max_length]) for each in self.sequences]
+        starts = [each.truncated(max_length) for each in self.sequences]
         sequences = [sequence for sequence in starts if sequence.target_count]
         return type(self)(sequences) if sequences else None
 

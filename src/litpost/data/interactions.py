@@ -164,6 +164,6 @@ class Conversation:
         return self.answer_room and max(queries) + self.answer_room
 
     def truncated(self, max_length: int) -> Self | None:
-        starts = [TokenSequence(each.ids[:max_length], each.trained[:max_length]) for each in self.sequences]
+        starts = [each.truncated(max_length) for each in self.sequences]
         is_usable = self._sampled_length <= max_length and any(each.target_count for each in starts)
         return replace(self, sequences=starts) if is_usable else None

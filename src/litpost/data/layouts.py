@@ -9,7 +9,7 @@ from typing import Any
 
 from litpost.data.chat import Message
 from litpost.data.readers import column_name
-from litpost.data.rows import Row, as_turns, has, string_in
+from litpost.data.rows import Row, as_turns, has, has_prompt, string_in
 from litpost.errors import RowError
 
 _PAIR = ("chosen", "rejected")
@@ -107,7 +107,7 @@ def column_in(row: Row, name: str, option: str) -> Any:
 
 
 def _name_the_columns(row: dict[str, Any], has_template: bool) -> None:
-    has_ours = has(row, "messages") or has(row, "prompt")
+    has_ours = has_prompt(row)
     if has(row, "conversations") and not has_ours:  # ShareGPT's.
         row["prompt" if has(row, *_PAIR) else "messages"] = row.pop("conversations")
     elif has(row, "instruction") and not has_ours and (has(row, "output") or not has(row, "text")):

@@ -178,8 +178,9 @@ def _cell(text: str) -> Any:
     """Its text, unless that is a list of messages."""
     if text.startswith("[{"):
         with suppress(ValueError, RecursionError):
-            if all(isinstance(each, dict) and {"role", "from"} & set(each) for each in json.loads(text)):
-                return json.loads(text)
+            messages = json.loads(text)
+            if all(isinstance(each, dict) and {"role", "from"} & set(each) for each in messages):
+                return messages
     return text or None
 
 

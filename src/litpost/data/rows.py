@@ -19,6 +19,10 @@ def has(row: Row, *names: str) -> bool:
     return all(row.get(name) is not None for name in names)
 
 
+def has_prompt(row: Row) -> bool:
+    return has(row, "prompt") or has(row, "messages")
+
+
 def no_layout(row: Row, expected: str) -> RowError:
     found = ", ".join(repr(name) + ("" if has(row, name) else " (null)") for name in row) or "no columns"
     return RowError(

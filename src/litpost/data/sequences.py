@@ -53,6 +53,9 @@ class TokenSequence:
         """What the model must read: everything before the last trained token."""
         return self.ids[: self.target_positions[-1] if self.target_count else 0]
 
+    def truncated(self, max_length: int) -> "TokenSequence":
+        return TokenSequence(self.ids[:max_length], self.trained[:max_length])
+
 
 def _from_bytes(ids: bytes, trained: bytes) -> TokenSequence:
     return TokenSequence(np.frombuffer(ids, np.int32).copy(), np.frombuffer(trained, bool).copy())

@@ -12,7 +12,7 @@ from transformers.utils import DocstringParsingException, TypeHintParsingExcepti
 
 from litpost.data import Row
 from litpost.data.chat import Message
-from litpost.data.rows import Content, as_turns, has, prompt_in
+from litpost.data.rows import Content, as_turns, has_prompt, prompt_in
 from litpost.deadlines import account_of, settled
 from litpost.environments.interface import Environment, Step
 from litpost.errors import RowError, UsageError, printable, require
@@ -116,7 +116,7 @@ class TRLEnvironment(Tools):
         except UsageError as error:
             raise UsageError(f"{hint}. {error}") from error
         added = settled(instance.reset(**row))
-        if added is None or not (has(row, "prompt") or has(row, "messages")):
+        if added is None or not has_prompt(row):
             return added
         messages = copy.deepcopy(as_turns(prompt_in(row), "user"))
         messages[-1]["content"] += added

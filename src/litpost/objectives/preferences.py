@@ -40,6 +40,11 @@ class PreferenceLoss(ABC):
         """Each pair's loss."""
 
 
+class _PerToken(PreferenceLoss):
+    def rewards(self, replies: Replies, beta: float) -> Tensor:
+        return beta * replies.log_ratios / replies.lengths
+
+
 class Sigmoid(PreferenceLoss):
     """-(1 - e) log s(z) - e log s(-z), where z is the margin. With e = 0 it is DPO (arXiv:2305.18290).
 
@@ -80,11 +85,8 @@ class Hinge(PreferenceLoss):
         return (1 - margins(rewards)).relu()
 
 
-class IPO(PreferenceLoss):
+class IPO(_PerToken):
     """((z - 1/2) / beta)^2, on log-ratios per token (arXiv:2310.12036)."""
-
-    def rewards(self, replies: Replies, beta: float) -> Tensor:
-        return beta * replies.log_ratios / replies.lengths
 
     def __call__(self, rewards: Tensor, beta: float) -> Tensor:
         return ((margins(rewards) - 0.5) / beta).square()
@@ -104,7 +106,7 @@ class APODown(PreferenceLoss):
         return rewards[:, 0].sigmoid() + (-margins(rewards)).sigmoid()
 
 
-class SimPO(PreferenceLoss):
+class SimPO(_PerToken):
     """-log s(z - gamma), on log-probabilities per token and with no reference (arXiv:2405.14734).
 
     Args:
@@ -118,21 +120,15 @@ class SimPO(PreferenceLoss):
         require(gamma >= 0, f"gamma must not be negative; got {gamma}.")
         self.gamma = gamma
 
-    def rewards(self, replies: Replies, beta: float) -> Tensor:
-        return beta * replies.log_ratios / replies.lengths
-
     def __call__(self, rewards: Tensor, beta: float) -> Tensor:
         return -logsigmoid(margins(rewards) - self.gamma)
 
 
-class ORPO(PreferenceLoss):
+class ORPO(_PerToken):
     """-beta log s(log odds ratio) beside the SFT term, with no reference (arXiv:2403.07691)."""
 
     needs_reference = False
     default_sft_weight = 1.0
-
-    def rewards(self, replies: Replies, beta: float) -> Tensor:
-        return beta * replies.log_ratios / replies.lengths
 
     def __call__(self, rewards: Tensor, beta: float) -> Tensor:
         # A reply that the model is sure of would have infinite odds.

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from numbers import Real
 from typing import Any
 
 from litpost.data import Prompt
@@ -132,9 +131,8 @@ def call_together(
 
 
 def _checked(score: Any) -> float | None:
-    is_number = isinstance(score, Real) or hasattr(score, "__float__")
     require(
-        score is None or (is_number and math.isfinite(score)),
+        score is None or (hasattr(score, "__float__") and math.isfinite(score)),
         f"a score is a finite number or None, not {score!r}.",
     )
     return None if score is None else float(score)

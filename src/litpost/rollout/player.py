@@ -10,7 +10,7 @@ from typing import Any, Self
 from lightning.pytorch.utilities import rank_zero_warn
 
 from litpost.data import ChatFormat, Prompt, Row
-from litpost.data.rows import has, prompt_in
+from litpost.data.rows import has_prompt, prompt_in
 from litpost.data.sequences import as_ids
 from litpost.data.tool_calls import CallFormat
 from litpost.distributed import Ranks
@@ -94,12 +94,11 @@ class Player:
             each is not None for each in (row.get("chat_template_kwargs") or {}).values()
         ):
             raise RowError("its own 'chat_template_kwargs' cannot apply with an environment. Set ChatData's")
-        has_prompt = has(row, "prompt") or has(row, "messages")
-        if chat and (has_prompt or self.environments is None):
+        if chat and (has_prompt(row) or self.environments is None):
             prompt = Prompt.from_row(row, chat)
         else:
             columns = {name: value for name, value in row.items() if name != "prompt"}
-            prompt = Prompt(as_ids([]), prompt_in(row) if has_prompt else "", columns)
+            prompt = Prompt(as_ids([]), prompt_in(row) if has_prompt(row) else "", columns)
         if self.environments:
             self.environments.check(row)
             if chat and (tools := getattr(self.environments.source, "tools", None)) and not self._reads_calls:

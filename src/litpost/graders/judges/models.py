@@ -25,7 +25,7 @@ from litpost.sampling import Request, SamplingRules
 from litpost.sampling.frozen import FrozenModel
 from litpost.sampling.stops import completion_text
 
-_SCORE = re.compile(r'"score"\s*:(\s*)(-?\d+)')
+_SCORE = re.compile(r'"score"\s*:\s*(-?\d+)')
 _ONE_AT_A_TIME = Lock()
 
 
@@ -116,7 +116,7 @@ class LocalModel(JudgeModel):
         """Each choice is put where the model wrote its score, with the character that ends it."""
         if not choices or not (found := [*_SCORE.finditer(text)]):
             return {}
-        before, after = text[: found[-1].start(2)], text[found[-1].end() :][:1]
+        before, after = text[: found[-1].start(1)], text[found[-1].end() :][:1]
         encode = self._frozen.chat.tokenizer.encode
         versions = [
             as_ids(encode(f"{before}{choice}{after}", add_special_tokens=False)) for choice in choices
@@ -210,7 +210,7 @@ def _listed_odds(tokens: list[dict[str, Any]], choices: Sequence[int]) -> dict[i
         return {}
     ends = np.cumsum([len(each["token"]) for each in tokens])
     odds: dict[int, float] = {}
-    for rival in tokens[int(np.searchsorted(ends, found[-1].start(2), "right"))]["top_logprobs"]:
+    for rival in tokens[int(np.searchsorted(ends, found[-1].start(1), "right"))]["top_logprobs"]:
         for choice in choices:
             if rival["token"].strip() == str(choice):
                 odds[choice] = float(np.logaddexp(odds.get(choice, -math.inf), rival["logprob"]))
