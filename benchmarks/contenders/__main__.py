@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -18,8 +17,8 @@ def main(contender: str, workload_file: str, result_file: str) -> None:
     getattr(import_module(f"benchmarks.contenders.with_{contender}"), workload.task)(workload, stopwatch)
     if workload.device == "cuda":
         peak = torch.cuda.max_memory_allocated()
-    else:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    else:  # Not `getrusage`, which counts the parent's peak.
+        peak = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     if not int(os.environ.get("LOCAL_RANK", "0")):
         Path(result_file).write_text(json.dumps(vars(stopwatch) | {"peak_bytes": peak}))
 

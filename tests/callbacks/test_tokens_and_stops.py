@@ -180,6 +180,7 @@ def test_a_training_metric_is_judged_by_its_mean_also_across_a_resume():
         ("val/environment/success", "max"),
         ("val/eval/pass_at_4", "max"),
         ("val/reward/loss", "max"),
+        ("val/stages/loss/reward", "max"),
     ],
 )
 def test_which_way_is_better_is_known(name, mode):

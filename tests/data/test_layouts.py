@@ -200,6 +200,8 @@ def test_labels_scores_and_steps_are_read_from_text():
 def test_messages_in_a_table_or_a_data_frame_are_messages():
     pd.DataFrame([{name: json.dumps(each) for name, each in PAIR.items()}]).to_csv("a.csv")
     assert tokens("a.csv", dpo()) == tokens([PAIR], dpo())
+    pd.DataFrame([PAIR]).to_csv("b.csv")
+    assert tokens("b.csv", dpo()) == tokens([PAIR], dpo())
     pd.DataFrame([CALLING]).to_parquet("a.parquet")
     assert tokens(pd.read_parquet("a.parquet").to_dict("records"), templated()) == tokens(
         [CALLING], templated()

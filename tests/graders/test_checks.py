@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from litpost import UsageError
-from litpost.graders import ExactMatch, NumericAnswer
+from litpost.graders import ExactMatch, MathEquivalence, NumericAnswer
 from tests.support import fit, grpo
 
 
@@ -118,3 +118,14 @@ def test_exact_match(options, reply, answer, expected):
 def test_rows_that_cannot_be_graded_stop_the_run_before_training(grader, message):
     with pytest.raises(UsageError, match=message):
         fit(grpo(graders=[grader]), [{"prompt": "a", "answer": "1"}, {"prompt": "b", "answer": "one"}])
+
+
+@pytest.mark.parametrize("kind", [ExactMatch, NumericAnswer, MathEquivalence])
+def test_thinking_is_no_answer(kind):
+    replies = ["<think>maybe \\boxed{5}</think>\n7", "<think>it is 7"]
+    assert kind()(replies, answer=[7, 7]) == [1, 0]
+
+
+@pytest.mark.parametrize(("reply", "answer"), [("0.00001", 1e-5), ("10000000000000000", 1e16)])
+def test_a_float_that_prints_with_an_exponent_is_its_value(reply, answer):
+    assert MathEquivalence()([f"\\boxed{{{reply}}}", "$e - 5$"], answer=[answer] * 2) == [1, 0]

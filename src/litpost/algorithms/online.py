@@ -171,7 +171,7 @@ class OnlineModule(PostTrainingModule):
         super().on_validation_epoch_start()
 
     def evaluate(self, batch: Batch[Prompt]) -> None:
-        self._play(batch, 1, 0.0, derive_seed(Purpose.VALIDATION, batch.index))
+        self._play(batch, 1, 0.0, derive_seed(Purpose.VALIDATION, 0))
 
     def _play(self, batch: Batch[Prompt], samples: int, temperature: float, seed: Seed) -> list[Trajectory]:
         with self.clock.timing("sampling"):
@@ -179,9 +179,10 @@ class OnlineModule(PostTrainingModule):
         # An outage during validation must not cost the steps before it.
         is_tolerant = self.trainer.validating and self.trainer.state.fn == "fit" and self.global_step > 0
         player = self.player.tolerant() if is_tolerant else self.player
-        trajectories = player.play(agent, batch.examples, samples, self.occasion(seed))
         kept = self.trajectories["train" if self.trainer.training else "val"]
         first_row = kept[-1].row + 1 if kept else 0
+        occasion = replace(self.occasion(seed), first_row=0 if self.trainer.training else first_row)
+        trajectories = player.play(agent, batch.examples, samples, occasion)
         kept += [replace(each, row=first_row + each.row) for each in trajectories]
         values = per_sample(trajectories, bool(self.player.environments))
         for name, each in (values | (spreads(values) if self.trainer.training else {})).items():

@@ -81,8 +81,8 @@ def show(trajectories: Sequence[Trajectory], title: str, console: Console) -> No
         for label, count in bars.items()
     ]
     console.print(Text("\n".join([f"\n{title}: {len(scored)} rewards, {summary}", *lines])))
-    # One conversation alone is the median.
-    chosen = {scored[0]: "Worst", scored[-1]: "Best"} | {scored[len(scored) // 2]: "Median"}
+    ends = {scored[0]: "Worst", scored[-1]: "Best"} if len(scored) > 1 else {}
+    chosen = {scored[len(scored) // 2]: "Median"} | ends
     for each in sorted(chosen, key=scored.index, reverse=True):
         text = Text()
         for message in each.messages:

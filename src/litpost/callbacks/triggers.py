@@ -1,6 +1,7 @@
 """When a callback acts: at an interval, or on a metric."""
 
 import math
+import re
 import time
 from dataclasses import dataclass
 from typing import Literal
@@ -71,8 +72,8 @@ class Monitor:
             f"monitor takes a name like val/loss or train/reward; got {name!r}.",
         )
         self.name = name
-        is_share = {"failed", "unscored"} & set(name.split("/"))
-        parts = () if is_share else (each.partition("_at_")[0] for each in name.split("/")[1:])
+        path = re.sub(r"/stages/[^/]+", "", name).split("/")  # A stage may have any name.
+        parts = () if {"failed", "unscored"} & set(path) else (each.partition("_at_")[0] for each in path[1:])
         self.mode: str = mode or next(filter(None, map(DIRECTIONS.get, parts)), "")
         require(self.mode, f"Say whether {name} should be low or high: set mode to min or max.")
         require_choice("mode", self.mode, ("min", "max"))

@@ -113,7 +113,8 @@ def as_prompt_row(row: Row) -> Row:
             if isinstance(reply, list | tuple) and reply and isinstance(reply[-1], Mapping)
             else reply
         )
-        return {"completion": reply, **row} if reply else row
+        return {**row, "completion": reply} if reply and not has(row, "completion") else row
     *prompt, last = messages_in(row, name)
     is_reply = prompt and last["role"] == "assistant"
-    return {"completion": last["content"], **row, "prompt": prompt} if is_reply else row
+    reply = row["completion"] if has(row, "completion") else last["content"]
+    return {**row, "completion": reply, "prompt": prompt} if is_reply else row

@@ -1,5 +1,6 @@
 """The records of one file. Each comes with its place, and one that cannot be read is a `RowError`."""
 
+import ast
 import csv
 import io
 import json
@@ -175,10 +176,10 @@ def _table_row(header: list[str], cells: list[str]) -> Mapping[str, Any] | RowEr
 
 
 def _cell(text: str) -> Any:
-    """Its text, unless that is a list of messages."""
+    """Its text, unless that is a list of messages: in JSON, or as pandas writes one."""
     if text.startswith("[{"):
-        with suppress(ValueError, RecursionError):
-            messages = json.loads(text)
+        with suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
+            messages = ast.literal_eval(text) if text.startswith("[{'") else json.loads(text)
             if all(isinstance(each, dict) and {"role", "from"} & set(each) for each in messages):
                 return messages
     return text or None

@@ -7,6 +7,7 @@ from typing import Any
 
 from litpost.data import Row
 from litpost.data.chat import Message
+from litpost.data.rows import without_reasoning
 from litpost.errors import RowError, require
 from litpost.graders.interface import Grade, Grader, Scores, reply_text
 from litpost.graders.numbers import final_number, stated_number
@@ -25,7 +26,7 @@ class ColumnCheck(Grader):
         ]
 
     def grade(self, reply: str, answer: Any) -> Grade:
-        is_right = self.matches(reply, answer)
+        is_right = self.matches(without_reasoning(reply), answer)
         return Grade(is_right, f"The reply {'matches' if is_right else 'does not match'} {answer!r:.100}.")
 
     def check(self, row: Row) -> None:

@@ -4,7 +4,8 @@ import logging
 from functools import lru_cache
 from typing import Any
 
-from litpost.data.rows import without_reasoning
+import numpy as np
+
 from litpost.deadlines import deadline
 from litpost.errors import RowError, require
 from litpost.graders.checks import ColumnCheck
@@ -40,9 +41,11 @@ class MathEquivalence(ColumnCheck):
     def matches(self, reply: str, answer: Any) -> bool:
         from math_verify import verify
 
+        if isinstance(answer, float):
+            answer = np.format_float_positional(answer, trim="-")  # In 1e-05, e would be Euler's number.
         if not isinstance(answer, str | int | float) or not (expected := _gold(str(answer))):
             raise RowError(f"MathEquivalence finds no expression in {self.column!r}: {str(answer)[:60]!r}")
-        return verify(expected, _parsed(without_reasoning(reply)), timeout_seconds=None)
+        return verify(expected, _parsed(reply), timeout_seconds=None)
 
 
 def _parsed(text: str) -> list[Any]:

@@ -60,8 +60,13 @@ class RewardModel(Grader):
 
     @torch.no_grad()
     def __call__(self, completions: Sequence[Content], **columns: Any) -> Scores:
-        tools = columns.get("tools") or [None] * len(completions)
-        rows = [self._encode(*each) for each in zip(columns["prompts"], completions, tools, strict=True)]
+        tools, settings = (
+            columns.get(name) or [None] * len(completions) for name in ("tools", "chat_template_kwargs")
+        )
+        chats = [self.chat.for_row({"chat_template_kwargs": each}) for each in settings]
+        rows = [
+            self._encode(*each) for each in zip(columns["prompts"], completions, tools, chats, strict=True)
+        ]
         device = self.model.device
         backbone = self._runners.of(backbone_of(self.model), Backbone, device)
         budget = self.micro_batch_tokens or default_micro_batch_tokens(device)
@@ -72,16 +77,15 @@ class RewardModel(Grader):
             scores |= zip(pack.items, found.tolist(), strict=True)
         return [Grade(scores[row], f"The reward model read {row.length} tokens.") for row in rows]
 
-    def _encode(self, prompt: Content, completion: Content, tools: Any) -> Rating:
-        if (
-            not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
-        ):  # The model continued that turn.
+    def _encode(self, prompt: Content, completion: Content, tools: Any, chat: ChatFormat) -> Rating:
+        is_continued = not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
+        if is_continued:
             prompt, completion = prompt[:-1], prompt[-1]["content"] + reply_text(completion)
         while not isinstance(completion, str) and completion[-1]["role"] != "assistant":
             completion = completion[:-1]  # An environment's last word.
         pad_id = getattr(self.model.config.get_text_config(), "pad_token_id", None)
-        exchange = Exchange.of(prompt, completion, self.chat, tools)
-        row = Rating([scored_sequence(exchange, self.chat, pad_id)], 0.0)
+        exchange = Exchange.of(prompt, completion, chat, tools)
+        row = Rating([scored_sequence(exchange, chat, pad_id)], 0.0)
         limit = context_length(self.model) or row.length
         require(
             row.length <= limit,

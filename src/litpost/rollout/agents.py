@@ -80,7 +80,7 @@ class ModelAgent:
                 continue
             room, record = (self.most_tokens or math.inf) - len(context), episode.trajectory
             if room > 0:
-                own_seed = (*seed, record.row, record.sample, *([turn] if turn else []))
+                own_seed = (*seed, episode.row_key, record.sample, *([turn] if turn else []))
                 limit = int(min(room, self.rules.max_new_tokens))
                 requests[episode] = Request(
                     context, own_seed, limit, self._memories.get(episode, episode.prompt.memory), not is_last

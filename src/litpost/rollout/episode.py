@@ -20,11 +20,12 @@ class Episode:
 
     Attributes:
         context: The messages that the model sees, which are all of them unless the history was replaced.
+        row_key: Its row, as seeds know it.
         news: How many of those came after its last turn. None if it must read them all anew.
     """
 
-    def __init__(self, row: int, sample: int, prompt: Prompt) -> None:
-        self.prompt = prompt
+    def __init__(self, row: int, sample: int, prompt: Prompt, first_row: int = 0) -> None:
+        self.prompt, self.row_key = prompt, first_row + row
         self.trajectory = Trajectory(row, sample, list(as_turns(prompt.content, "user")))
         self.opening = self.context = list(self.trajectory.messages)
         self.trajectory.opening = len(self.opening)
@@ -45,7 +46,7 @@ class Episode:
 
     def open(self, factory: Callable[[], Environment], seed: Seed) -> Callable[[], None]:
         self.environment = environment = factory()
-        environment.rng = generator((*seed, self.trajectory.row))
+        environment.rng = generator((*seed, self.row_key))
         row = copy.deepcopy(self.prompt.row)
         opening = settled(environment.reset(row))
         require(opening or self.prompt.content, "reset gave no opening, and the row has no 'prompt'.")

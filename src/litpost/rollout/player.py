@@ -41,6 +41,7 @@ class Occasion:
     state: TrainerState = TrainerState()  # noqa: RUF009
     log_metric: Callable[[str, float], None] = lambda name, value: None
     timing: Callable[[str], AbstractContextManager[Any]] = nullcontext
+    first_row: int = 0  # Of the data, so that where batches are cut changes no seed.
 
 
 class Player:
@@ -113,7 +114,7 @@ class Player:
         places = occasion.ranks.share(
             [(row, sample) for row in range(len(prompts)) for sample in range(samples)]
         )
-        episodes = [Episode(row, sample, prompts[row]) for row, sample in places]
+        episodes = [Episode(row, sample, prompts[row], occasion.first_row) for row, sample in places]
         try:
             with occasion.timing("environment" if self.environments else "sampling"):
                 self._take_turns(agent, episodes, occasion)

@@ -44,12 +44,15 @@ class Scoring:
     ) -> Evaluation:
         size, trajectories = max(self.batch_size // self.samples, 1), []
         logged: list[tuple[str, float]] = []
-        for index, start in enumerate(range(0, len(prompts), size)):
-            seed = derive_seed(Purpose.VALIDATION, index)
-            occasion = replace(
-                self.occasion, seed=seed, log_metric=lambda name, value: logged.append((name, float(value)))
+        occasion = replace(
+            self.occasion,
+            seed=derive_seed(Purpose.VALIDATION, 0),
+            log_metric=lambda name, value: logged.append((name, float(value))),
+        )
+        for start in range(0, len(prompts), size):
+            played = player.play(
+                agent, prompts[start : start + size], self.samples, replace(occasion, first_row=start)
             )
-            played = player.play(agent, prompts[start : start + size], self.samples, occasion)
             trajectories += [replace(each, row=start + each.row) for each in played]
             on_progress(min(start + size, len(prompts)), len(prompts))
         values = defaultdict(

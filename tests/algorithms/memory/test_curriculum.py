@@ -361,3 +361,11 @@ def test_two_ranks_train_unfreeze_and_resume_as_one_does():
 def test_mistakes_are_named(stages, settings, message):
     with pytest.raises(UsageError, match=message):
         fit(mrl(*stages), uneven_rows(), **settings)
+
+
+@pytest.mark.parametrize("part", [CROSS, MEMORY])
+def test_a_running_norm_moves_only_with_the_memory(part):
+    module = mrl({"unfreeze": lambda epoch: [part], "epochs": 1}, actor=reactive_model(memory_norm="running"))
+    fit(module, uneven_rows(), -1)
+    averages = flat(each for name, each in module.actor.named_buffers() if name.endswith(".rms"))
+    assert bool((averages != 1).any()) == (part == MEMORY)

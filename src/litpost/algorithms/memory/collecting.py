@@ -115,7 +115,8 @@ class CollectingModule(CurriculumModule, PolicyGradientModule, ABC):
             for index, each in zip(places, swapped, strict=True):
                 each.written = [rows[index - 1].sequences[0].ids]
             player.play(wiped, partial(self._ablated, "reward_wiped"), is_wiped=True)
-            player.play(swapped, partial(self._ablated, "reward_swapped"))
+            if len(rows) > 1:
+                player.play(swapped, partial(self._ablated, "reward_swapped"))
 
     def _ablated(self, name: str, prompts: list[Prompt], turn: int) -> list[Trajectory]:
         occasion = replace(

@@ -72,6 +72,7 @@ class ReactiveModule(PostTrainingModule, ABC):
         super().optimizer_step(*arguments, **keywords)
         for norm in norms:
             seen, norm.seen = norm.seen or [], None
-            norm.settle(
-                [each for share in self.ranks.gather([each.cpu() for each in seen]) for each in share]
-            )
+            if norm.weight.grad is not None:  # Or else it is frozen.
+                norm.settle(
+                    [each for share in self.ranks.gather([each.cpu() for each in seen]) for each in share]
+                )
