@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint format benchmark
+.PHONY: demo test lint format benchmark cuda
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/one_word.py
@@ -23,6 +23,9 @@ format: $(INSTALLED)
 # make benchmark ARGS="--data gsm8k/train.jsonl"
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+cuda: $(INSTALLED)
+	$(BIN)/python -m benchmarks.cuda $(ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

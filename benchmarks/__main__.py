@@ -1,7 +1,6 @@
 """Times litpost, tuned TRL and a plain Transformers loop side by side."""
 
 import argparse
-import json
 import sys
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import workload as work
 from benchmarks.limit import Limit
-from benchmarks.tables import every_contender
+from benchmarks.tables import every_contender, save
 from benchmarks.timing import CONTENDERS, Record
 from litpost.data.templates import template_named
 from litpost.hardware import default_precision
@@ -114,11 +113,7 @@ def main(options: argparse.Namespace, model: str) -> None:
             latest = ", ".join(f"{rate:.0f}" for rate in record.rates[-options.steps :])
             print(f"{task}, {record.contender}: {latest} tokens/s", file=sys.stderr, flush=True)
         found = [{"name": options.name} | record.summary(limit) for record in records]
-        if options.save:
-            with options.save.open("a") as file:
-                file.writelines(
-                    f"{json.dumps(each | {'machine': machine(limit, device, bf16)})}\n" for each in found
-                )
+        save([each | {"machine": machine(limit, device, bf16)} for each in found], options.save)
         results += found
     print(f"{options.model} on {machine(limit, device, bf16)}\n\n{every_contender(results)}")
 

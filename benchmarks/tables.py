@@ -1,11 +1,21 @@
-"""Results as Markdown."""
+"""Results as JSON Lines and as Markdown."""
 
+import json
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from statistics import median
+
+RESULTS = Path(__file__).with_name("results.jsonl")
+
+
+def save(results: list[dict], path: Path | None) -> None:
+    if path:
+        with path.open("a") as file:
+            file.writelines(f"{json.dumps(each)}\n" for each in results)
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |".replace("|  |", "| |") for row in (header, *rows)]
+    lines = ["|" + "".join(f" {cell} |" if cell else " |" for cell in row) for row in (header, *rows)]
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 

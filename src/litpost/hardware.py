@@ -3,8 +3,11 @@
 import ctypes
 import mmap
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from threading import Lock
 from typing import Literal
 
 import psutil
@@ -12,6 +15,7 @@ import torch
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
+_SWITCHING = Lock()
 
 
 def default_precision(accelerator: str = "auto") -> Literal["bf16-mixed", "32-true"]:
@@ -42,6 +46,29 @@ def default_cache_bytes(device: torch.device) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     is_on_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
     return is_on_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+@contextmanager
+def quick_fp32_products(device: torch.device) -> Iterator[None]:
+    """Through oneDNN, which on AMD's CPUs takes under half of MKL's time for large products.
+
+    The switch allows bf16 inside a product, but only AMX does that. Elsewhere the result stays fp32.
+    """
+    if device.type != "cpu" or not _has_bf16_without_amx():
+        yield
+        return
+    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    with _SWITCHING:
+        before, settings.fp32_precision = settings.fp32_precision, "bf16"
+        try:
+            yield
+        finally:
+            settings.fp32_precision = before
+
+
+@cache
+def _has_bf16_without_amx() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
 
 
 @cache

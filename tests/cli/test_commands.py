@@ -273,7 +273,7 @@ def test_an_adapter_is_trained_and_continued(option, rank, litpost, sft_argument
         ("group_size: 3", "group_size: many", "In model.group_size: Expected a value of type int"),
         ("group_size: 3", "group_size: 1", "group_size must be at least 2"),
         ("max_steps: 2", "accumulate_grad_batches: 2", "Set ChatData's batch_size"),
-        ("train: rows.jsonl", 'train: "\\e[2J"', "The train file \\x1b[2J does not exist."),
+        ("train: rows.jsonl", 'train: "\\e[2J"', "No file matches the train pattern \\x1b[2J."),
     ],
 )
 def test_a_mistake_ends_in_one_line_before_training(old, new, message, litpost, config):

@@ -7,7 +7,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from litpost.cli.preflight import _Preflight
+from litpost.cli.preflight import UnstartedCLI
 from litpost.cluster.job_script import Job, seconds_of
 
 ROOT = Path(__file__).parents[2]
@@ -64,7 +64,7 @@ def test_the_script_holds_the_whole_config(path, dry_run):
     ]
     script = dry_run("--no-check-files", *extra, config=path)
     found, expected = (
-        _Preflight(["fit", "--config", *each]) for each in ([embedded(script)], [str(path), *extra])
+        UnstartedCLI(["fit", "--config", *each]) for each in ([embedded(script)], [str(path), *extra])
     )
     assert found.dumped(skip_none=False) == expected.dumped(skip_none=False)
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
+import litpost
 from litpost.sampling import drafts
 from litpost.tracking import CSV
 from litpost.tracking.diagnosis import WINDOW, problems
@@ -19,7 +20,7 @@ def warned(module, steps=WINDOW + 3, **settings):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         history = fit(module, prompts(2), steps, **settings)
-    return history, [str(each.message) for each in caught if "litpost" in each.filename]
+    return history, [str(each.message) for each in caught if each.filename.startswith(litpost.__path__[0])]
 
 
 def constant(completions, **_):

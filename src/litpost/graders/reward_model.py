@@ -78,8 +78,8 @@ class RewardModel(Grader):
         return [Grade(scores[row], f"The reward model read {row.length} tokens.") for row in rows]
 
     def _encode(self, prompt: Content, completion: Content, tools: Any, chat: ChatFormat) -> Rating:
-        is_continued = not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
-        if is_continued:
+        # The model may have continued the prompt's last turn.
+        if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
             prompt, completion = prompt[:-1], prompt[-1]["content"] + reply_text(completion)
         while not isinstance(completion, str) and completion[-1]["role"] != "assistant":
             completion = completion[:-1]  # An environment's last word.

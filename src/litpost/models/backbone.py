@@ -18,10 +18,10 @@ from litpost.data.sequences import Ids
 from litpost.errors import require
 from litpost.models.attention import backbone_output, use_custom_attention
 from litpost.models.loading import rope_switch
-from litpost.models.norms import fuse_norms
 from litpost.models.roles import refuse_reactive
 from litpost.models.routes import Route, find_route
 from litpost.models.sharding import Shards
+from litpost.models.shortcuts import use_shortcuts
 from litpost.models.tree_attention import TreeAttention
 from litpost.models.working_copy import Casts, WorkingCopy
 
@@ -70,7 +70,7 @@ class Backbone:
         self._copy = WorkingCopy(source, self._casts)
         if self.packed:
             use_custom_attention(self._copy.model)
-            fuse_norms(self._copy.model)
+            use_shortcuts(self._copy.model)
         if activation_checkpointing:
             self._copy.checkpoint_layers()
         if shards:

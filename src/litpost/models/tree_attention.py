@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from litpost.data.tree import PrefixTree
+from litpost.hardware import quick_fp32_products
 from litpost.models.attention import (
     LayerOptions,
     additive_mask,
@@ -57,7 +58,8 @@ class _Tile:
 
     def weights(self, queries: Tensor, keys: Tensor, options: LayerOptions) -> tuple[Tensor, Tensor]:
         """The softmax weights, and what `attention_weights` leaves of the scores."""
-        scores = attention_scores(for_scores(queries), for_scores(keys))
+        with quick_fp32_products(keys.device):
+            scores = attention_scores(for_scores(queries), for_scores(keys))
         weights = attention_weights(scores.unflatten(1, (len(self.mask), -1)), self.mask, options, keys.dtype)
         return weights.flatten(1, 2), scores
 

@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,11 +18,17 @@ from litpost.sampling.fused import FusedBackbone
 _STEPS_BEFORE_CAPTURE = 3
 
 
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Only one, because cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream(device)
+
+
 class Recorder:
     """Captures work on a device. The graphs share their memory, so a result lasts until the next replay."""
 
     def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream(device)
+        self.stream = _side_stream(device)
         self.pool = torch.cuda.graph_pool_handle()
 
     @classmethod

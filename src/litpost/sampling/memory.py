@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from litpost.data.sequences import Ids, shared_length
+from litpost.hardware import quick_fp32_products
 from litpost.models.attention import (
     LayerOptions,
     additive_mask,
@@ -75,6 +76,7 @@ class ContinuedAttention:
             behind = places[-count:, None] - places
             self._masks[shape] = additive_mask((behind >= 0) & (behind < (options.window or length)))[:, None]
         grouped = for_scores(queries).unflatten(1, (heads, -1)).transpose(0, 1).flatten(1, 2)
-        scores = attention_scores(grouped, keys.transpose(0, 1)).unflatten(1, (count, -1))
+        with quick_fp32_products(keys.device):
+            scores = attention_scores(grouped, keys.transpose(0, 1)).unflatten(1, (count, -1))
         weights = attention_weights(scores, self._masks[shape], options, values.dtype).flatten(1, 2)
         return (weights @ values.transpose(0, 1)).unflatten(1, (count, -1)).transpose(0, 1).flatten(1, 2)
