@@ -1,4 +1,4 @@
-"""Every measurement that the docs publish: python -m benchmarks.suite --gsm8k FILE --chats FILE --pairs FILE"""
+"""Every measurement that `benchmarks.publish` writes into the docs."""
 
 import argparse
 import shlex

@@ -21,6 +21,8 @@ from litpost.models.flash_attention import FlashRuns, flash_attention_works
 
 # Queries in one tile. Small tiles waste less on masked pairs; large ones launch fewer kernels.
 _TILE_ON_CPU, _TILE_ELSEWHERE = 128, 1024
+# A tile's keys are padded to a multiple of this, because oneDNN compiles a kernel for each new shape.
+_KEY_STEP = 16
 # A tile with more keys than this recomputes its weights in the backward pass, so memory stays linear.
 _MOST_KEYS_KEPT = 512
 
@@ -74,9 +76,11 @@ def _cut_tiles(tree: PrefixTree, window: int | None, device: torch.device) -> li
         needed = tree.subtree_ends[:stop] > start
         if window is not None:
             needed &= tree.positions[:stop] > tree.positions[start:stop].min() - window
-        keys = torch.from_numpy(np.flatnonzero(needed)).to(device)
+        real = np.flatnonzero(needed)
+        keys = torch.from_numpy(np.pad(real, (0, -len(real) % _KEY_STEP))).to(device)
         queries = torch.arange(start, stop, device=device)[:, None]
         allowed = (keys <= queries) & (queries < ends[keys])
+        allowed[:, len(real) :] = False
         if window is not None:
             allowed &= positions[queries] - positions[keys] < window
         tiles.append(_Tile(slice(start, stop), keys, additive_mask(allowed)[:, None]))
