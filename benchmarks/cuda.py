@@ -18,20 +18,27 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 from litpost.data.templates import CHATML_TOKENS, template_named
 from litpost.hardware import default_device
 
-# Qwen 2.5's vocabulary, width, MLP width, layers, heads and key heads.
+# Qwen 2.5's vocabulary, width, MLP width, layers, heads and key heads. The models are Llamas of those
+# sizes, because Transformers would replace a Qwen's tokenizer.
 SHAPES = {
     "0.5B": (151936, 896, 4864, 24, 14, 2),
     "1.5B": (151936, 1536, 8960, 28, 12, 2),
     "7B": (152064, 3584, 18944, 28, 28, 4),
     "tiny": (500, 32, 64, 2, 4, 2),
 }
-CASES = [("1.5B", "sft"), ("0.5B", "grpo"), ("7B", "sft --lora"), ("1.5B", "dpo"), ("0.5B", "reward")]
-SIZES = "--rounds 1 --steps 2 --rows 64 --prompts 8 --max-new-tokens 128 --trl-rows 16 --plain-rows 16"
+CASES = [
+    ("1.5B", "sft"),
+    ("0.5B", "grpo"),
+    ("7B", "sft --lora --trl-rows 4 --plain-rows 4"),
+    ("1.5B", "dpo"),
+    ("0.5B", "reward"),
+]
+SIZES = "--rounds 1 --steps 2 --rows 64 --prompts 8 --max-new-tokens 128 --trl-rows 8 --plain-rows 8"
 TESTS = [
     "algorithms/test_cuda.py",
     "models/test_flash_attention.py",
@@ -53,10 +60,18 @@ def write_model(name: str, folder: Path) -> None:
     PreTrainedTokenizerFast(
         tokenizer_object=backend, chat_template=template_named("chatml"), **ends
     ).save_pretrained(folder)
-    config = Qwen2Config(**shape, tie_word_embeddings=name != "7B", eos_token_id=1, pad_token_id=1)
+    config = LlamaConfig(
+        **shape,
+        max_position_embeddings=8192,
+        tie_word_embeddings=name != "7B",
+        eos_token_id=1,
+        pad_token_id=1,
+    )
     with default_device():
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     torch.cuda.empty_cache()
+    if AutoTokenizer.from_pretrained(folder)("w0 w1", add_special_tokens=False).input_ids != [3, 4]:
+        sys.exit("The tokenizer did not load as it was saved.")
 
 
 def write_rows(path: Path) -> None:
@@ -65,7 +80,7 @@ def write_rows(path: Path) -> None:
 
     def text(typical: int) -> str:
         return " ".join(
-            f"w{each}" for each in rng.integers(400, size=1 + int(typical * rng.lognormal(0, 0.5)))
+            f"w{each}" for each in rng.integers(400, size=1 + int(typical * rng.uniform(0.3, 1.7)))
         )
 
     path.write_text(

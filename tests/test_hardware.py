@@ -5,7 +5,9 @@ import sys
 import pytest
 import torch
 
+from litpost.graders import Grader
 from litpost.hardware import quick_fp32_products
+from tests.support import fit, grpo, prompts
 
 RESERVES = """
 import psutil, subprocess
@@ -35,3 +37,17 @@ def test_quick_products_are_fp32_and_leave_the_settings_alone():
         found = left @ right.mT
     torch.testing.assert_close(found.double(), left.double() @ right.double().mT, atol=1e-4, rtol=0)
     assert (torch.backends.mkldnn.matmul.fp32_precision, torch.get_float32_matmul_precision()) == before
+
+
+def test_the_switch_is_left_alone_while_graders_run():
+    def grader(completions):
+        with quick_fp32_products(torch.device("cpu")):
+            return [float(torch.backends.mkldnn.matmul.fp32_precision == "bf16")] * len(completions)
+
+    class OnThisThread(Grader):
+        keeps_own_deadline = True
+
+        def __call__(self, completions, **_):
+            return grader(completions)
+
+    assert fit(grpo(graders=[OnThisThread(), grader]), prompts(1), 1).series("train/reward") == [0]

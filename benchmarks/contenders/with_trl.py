@@ -1,4 +1,4 @@
-"""TRL, tuned: no activation checkpointing, and small micro-batches of rows of like length."""
+"""TRL, tuned: no activation checkpointing, a bf16 reference, and small micro-batches."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +20,7 @@ from trl import (
     SFTTrainer,
 )
 
+from benchmarks.contenders.with_plain import load_frozen
 from benchmarks.workload import BETA, LEARNING_RATE, LORA, PAIRED, Encoded, Stopwatch, Workload
 
 IN_GROUPS = ("grpo", "gspo")
@@ -69,6 +70,11 @@ def train(
         ).train()
 
 
+def with_reference(trainer: type, workload: Workload) -> Callable:
+    """In the compute type. TRL's own is fp32, and is cast at each use. An adapter needs none."""
+    return trainer if workload.lora else partial(trainer, ref_model=load_frozen(workload))
+
+
 def pairs(workload: Workload) -> list[tuple[Encoded, Encoded]]:
     return [pair for batch in workload.encoded for pair in zip(batch[::2], batch[1::2], strict=True)]
 
@@ -93,7 +99,7 @@ def dpo(workload: Workload, stopwatch: Stopwatch) -> None:
         rows.append(
             {"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
         )
-    train(Tokenised, partial(DPOConfig, beta=BETA), rows, workload, stopwatch)
+    train(with_reference(Tokenised, workload), partial(DPOConfig, beta=BETA), rows, workload, stopwatch)
 
 
 def reward(workload: Workload, stopwatch: Stopwatch) -> None:
@@ -104,7 +110,13 @@ def reward(workload: Workload, stopwatch: Stopwatch) -> None:
 
 
 def kto(workload: Workload, stopwatch: Stopwatch) -> None:
-    train(KTOTrainer, partial(KTOConfig, beta=BETA), workload.rows, workload, stopwatch)
+    train(
+        with_reference(KTOTrainer, workload),
+        partial(KTOConfig, beta=BETA),
+        workload.rows,
+        workload,
+        stopwatch,
+    )
 
 
 def grpo(workload: Workload, stopwatch: Stopwatch, **options: str) -> None:

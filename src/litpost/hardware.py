@@ -5,9 +5,10 @@ import mmap
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from threading import Lock
+from threading import current_thread, main_thread
 from typing import Literal
 
 import psutil
@@ -15,7 +16,7 @@ import torch
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
-_SWITCHING = Lock()
+_HAS_COMPANY = ContextVar("has_company", default=False)
 
 
 def default_precision(accelerator: str = "auto") -> Literal["bf16-mixed", "32-true"]:
@@ -54,16 +55,26 @@ def quick_fp32_products(device: torch.device) -> Iterator[None]:
 
     The switch allows bf16 inside a product, but only AMX does that. Elsewhere the result stays fp32.
     """
-    if device.type != "cpu" or not _has_bf16_without_amx():
+    is_alone = current_thread() is main_thread() and not _HAS_COMPANY.get()
+    if device.type != "cpu" or not is_alone or not _has_bf16_without_amx():
         yield
         return
     settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    with _SWITCHING:
-        before, settings.fp32_precision = settings.fp32_precision, "bf16"
-        try:
-            yield
-        finally:
-            settings.fp32_precision = before
+    before, settings.fp32_precision = settings.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
+@contextmanager
+def beside_other_threads() -> Iterator[None]:
+    """That switch is the whole process's, so it would make another thread's rounding depend on timing."""
+    token = _HAS_COMPANY.set(True)
+    try:
+        yield
+    finally:
+        _HAS_COMPANY.reset(token)
 
 
 @cache

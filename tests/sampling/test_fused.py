@@ -58,3 +58,9 @@ def test_layers_that_differ_run_as_they_are():
     hooked.model.layers[1].mlp.register_forward_hook(lambda _, __, output: 2 * output)
     for model in (hooked, tiny_model(hidden_act="gelu"), tiny_model("granite", residual_multiplier=0.5)):
         assert not is_fused_and_right(model)
+
+
+def test_a_patched_class_runs_as_it_is(monkeypatch):
+    model = tiny_model()
+    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda _, hidden: hidden)
+    assert not is_fused_and_right(model)

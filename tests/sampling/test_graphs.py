@@ -72,7 +72,11 @@ def test_a_graph_that_computes_something_else_is_not_used(monkeypatch):
             result = work()
             return result.neg_, result
 
-    engine = sampler(tiny_model())
+        def give_up(self):
+            refusals.append(self)
+
+    engine, refusals = sampler(tiny_model()), []
     with pytest.warns(UserWarning, match="CUDA graphs cannot be used"):
         found = sampled_with(Wrong(), engine, monkeypatch)
+    assert len(refusals) == 1
     assert ids_of(found) == ids_of(sampled_with(None, engine, monkeypatch))

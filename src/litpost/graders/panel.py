@@ -12,6 +12,7 @@ from litpost.data.rows import Content
 from litpost.errors import require, require_choice
 from litpost.graders.calls import Attempt, Member
 from litpost.graders.interface import Grade, Grader, GraderFunction
+from litpost.hardware import beside_other_threads
 
 DEFAULT_TIMEOUT = 300.0
 
@@ -49,6 +50,7 @@ class Panel:
             if isinstance(member.grader, Grader):
                 member.grader.place(device, dtype)
 
+    @beside_other_threads()
     def grade(self, keywords: Mapping[str, Any]) -> list[dict[str, Grade]]:
         """Each completion's grades. Async graders run together, while others take turns on this thread."""
         attempts: dict[str, Attempt] = {}

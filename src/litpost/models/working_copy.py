@@ -138,11 +138,9 @@ class _AlreadyCast(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
-        if (
-            not ctx.casts.adds_in_place
-            or ctx.weight._backward_hooks
-            or ctx.weight._post_accumulate_grad_hooks
-        ):
+        is_hooked = ctx.weight._backward_hooks or ctx.weight._post_accumulate_grad_hooks
+        # On CUDA, DDP's stream waits only for a gradient that autograd hands on.
+        if not ctx.casts.adds_in_place or is_hooked or not gradient.is_cpu:
             return gradient, None, None
         _add_gradient(ctx.weight, gradient)
         return None, None, None  # DDP's hook on the weight still runs, and reads its `grad`.
@@ -152,11 +150,8 @@ def _add_gradient(weight: Tensor, gradient: Tensor) -> None:
     """Autograd would first make an fp32 copy of it, and another for a tied weight."""
     if weight.grad is None:
         weight.grad = torch.empty_like(weight).copy_(gradient)
-        return
-    # A CPU converts the whole operand before it adds, so give it pieces that stay in cache.
-    pieces = weight.numel() // _PIECE_ON_CPU if weight.is_cpu else 0
-    if pieces < 2:
+    elif (pieces := weight.numel() // _PIECE_ON_CPU) < 2:
         weight.grad.add_(gradient)
-        return
-    for total, part in zip(weight.grad.chunk(pieces), gradient.chunk(pieces), strict=True):
-        total.add_(part)
+    else:  # The operand is converted whole before it is added, so give pieces that stay in cache.
+        for total, part in zip(weight.grad.chunk(pieces), gradient.chunk(pieces), strict=True):
+            total.add_(part)

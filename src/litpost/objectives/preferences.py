@@ -22,8 +22,8 @@ def margins(rewards: Tensor) -> Tensor:
 
 
 def wins(leads: Tensor) -> Tensor:
-    """1 for each lead above 0, and a half for a tie, as guessing would get."""
-    return (leads.sign() + 1) / 2
+    """1 for each lead above 0, and a half for a tie, as guessing would get. Mere rounding is no lead."""
+    return (leads.sign() * (leads.abs() > 1e-5) + 1) / 2
 
 
 class PreferenceLoss(ABC):

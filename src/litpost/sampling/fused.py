@@ -20,8 +20,10 @@ def can_fuse(model: PreTrainedModel, source: PreTrainedModel) -> bool:
     if name not in _FAMILIES or type(backbone).__module__ != home or model.config.hidden_act != "silu":
         return False
     parts = [each for path, each in backbone.get_submodule("layers").named_modules() if path]
-    homes = (home, "transformers.activations")
-    return all(type(each) is nn.Linear or type(each).__module__ in homes for each in parts) and not any(
+    homes = (home, "transformers.activations", nn.Linear.__module__)
+    return all(
+        type(each).forward.__module__ in homes and type(each).__module__ in homes for each in parts
+    ) and not any(
         each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each)
         for each in source.base_model.modules()
     )
@@ -33,7 +35,9 @@ class FusedBackbone:
     def __init__(self, model: PreTrainedModel, rows: int) -> None:
         self.backbone: Any = model.base_model
         layers: Any = self.backbone.layers
-        self.layers = [_FusedLayer(layer, model.config, rows) for layer in layers]
+        self.layers = [
+            _FusedLayer(layer, model.config, rows) for layer in layers[: model.config.num_hidden_layers]
+        ]
 
     def __call__(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         return self.finish(*self.start(ids, positions), attention)

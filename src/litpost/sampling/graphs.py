@@ -16,6 +16,7 @@ from litpost.sampling.fused import FusedBackbone
 
 # A capture costs a few steps, so a shape must have lasted this many.
 _STEPS_BEFORE_CAPTURE = 3
+_FAILED: set[torch.device] = set()
 
 
 @cache
@@ -28,28 +29,36 @@ class Recorder:
     """Captures work on a device. The graphs share their memory, so a result lasts until the next replay."""
 
     def __init__(self, device: torch.device) -> None:
-        self.stream = _side_stream(device)
-        self.pool = torch.cuda.graph_pool_handle()
+        self.device, self.stream = device, _side_stream(device)
+        self.pool: Any = None
 
     @classmethod
     def on(cls, device: torch.device) -> "Recorder | None":
-        return cls(device) if device.type == "cuda" else None
+        return cls(device) if device.type == "cuda" and device not in _FAILED else None
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], Any], Tensor]:
         """What repeats the work, and where that leaves its result."""
-        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.stream.device)
+        if self.pool is None:
+            # Once, where `torch.cuda.graph` would each time. Nothing else frees earlier graphs' pools.
+            torch.cuda.empty_cache()
+            self.pool = torch.cuda.graph_pool_handle()
+        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
         self.stream.wait_stream(current)
-        # Not `torch.cuda.graph`, which empties the allocator's cache.
-        with torch.cuda.stream(self.stream):
-            work()  # cuBLAS sets itself up for each stream.
-            with torch.inference_mode(False):  # The generator's state outlives this graph.
-                graph.capture_begin(self.pool, capture_error_mode="thread_local")
-            try:
-                result = work()
-            finally:
-                graph.capture_end()
-        current.wait_stream(self.stream)
+        try:
+            with torch.cuda.stream(self.stream):
+                work()  # cuBLAS sets itself up for each stream.
+                with torch.inference_mode(False):  # The generator's state outlives this graph.
+                    graph.capture_begin(self.pool, capture_error_mode="thread_local")
+                try:
+                    result = work()
+                finally:
+                    graph.capture_end()
+        finally:
+            current.wait_stream(self.stream)
         return graph.replay, result
+
+    def give_up(self) -> None:
+        _FAILED.add(self.device)
 
 
 @dataclass
@@ -93,12 +102,11 @@ class GraphedSteps:
             replay, result = self.recorder.record(lambda: self.backbone.finish(*inputs, attention.rewound()))
             replay()
             torch.testing.assert_close(result, expected, rtol=0.02, atol=0.02, equal_nan=True)
-        except torch.OutOfMemoryError:
-            raise
         except (RuntimeError, AssertionError) as error:
             reason = str(error).partition("\n")[0]
             warnings.warn(f"CUDA graphs cannot be used ({reason}). Sampling will be slower.", stacklevel=1)
             self._is_trusted = False
+            self.recorder.give_up()
             self._graphs.clear()
             self.backbone.finish(*inputs, attention.rewound())  # Mends whatever the graph stored.
         else:
