@@ -168,7 +168,7 @@ def chart(main: dict[str, dict[str, dict]]) -> Figure:
                 bars = axes.barh(-place, gain, color=colour)
                 axes.bar_label(bars, [f"{gain:.1f}x"], label_type="center", color="white")
                 axes.vlines(goals[side], -place - 0.45, -place + 0.45, color="black")
-        axes.set(title=title, xlabel="Times as fast, on two CPU cores. A black line is the goal.")
+        axes.set(title=title, xlabel="Times as fast on two CPU cores; the line is the goal")
         axes.set_yticks([-place for place in range(len(TASKS))], [name for name, *_ in TASKS.values()])
         axes.spines[["top", "right"]].set_visible(False)
     return figure
