@@ -12,7 +12,7 @@ import pickle
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -52,7 +52,7 @@ def write_checkpoint(checkpoint: dict[str, Any], path: str | PathLike, ranks: Ra
         shards.append(tensor.to_local())
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    checkpoint = apply_to_collection(checkpoint, DTensor, set_aside)
+    checkpoint = with_each(checkpoint, DTensor, set_aside)
     with _cleared_on_failure(path, staging):
         if ranks.index == 0:
             _delete(staging)
@@ -80,7 +80,7 @@ def read_checkpoint(path: str | PathLike) -> dict[str, Any]:
     require(isinstance(checkpoint, dict), f"{path} is not a checkpoint of litpost.")
     if count := checkpoint.pop(_SHARD_COUNT, 0):
         shards = zip(*(_load(path / f"rank_{rank}.pt") for rank in range(count)), strict=True)
-        checkpoint = apply_to_collection(
+        checkpoint = with_each(
             checkpoint, Tensor, lambda tensor: Pieces(list(next(shards))) if tensor.is_meta else tensor
         )
     return {name: part if name in _LARGE else copy.deepcopy(part) for name, part in checkpoint.items()}
@@ -118,6 +118,13 @@ def remove_unfinished(folder: Path) -> None:
         _delete(path)
 
 
+def with_each(checkpoint: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Stops at bytes, or the tokenizer's files would be walked a byte at a time."""
+    return apply_to_collection(
+        checkpoint, (kind, bytes), lambda each: change(each) if isinstance(each, kind) else each
+    )
+
+
 def check_plain(state: Any) -> None:
     """Anything can be saved, but only tensors and Python's plain types load with `weights_only`."""
     refusal = "A checkpoint holds only tensors and plain types, but a callback, optimizer or hyperparameter"
@@ -143,7 +150,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     ) -> dict[str, Any]:
         if is_url(path):
             return super().load_checkpoint(path, weights_only=True)
-        return apply_to_collection(read_checkpoint(path), Pieces, joined)
+        return with_each(read_checkpoint(path), Pieces, joined)
 
     def remove_checkpoint(self, path: Any) -> None:
         (super().remove_checkpoint if is_url(path) else remove_checkpoint)(path)

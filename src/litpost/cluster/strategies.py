@@ -7,12 +7,11 @@ import torch
 from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.overrides.distributed import prepare_for_backward
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
-from lightning_utilities import apply_to_collection
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from litpost.checkpoints.files import read_checkpoint, remove_checkpoint, write_checkpoint
+from litpost.checkpoints.files import read_checkpoint, remove_checkpoint, with_each, write_checkpoint
 from litpost.checkpoints.pieces import placed_like
 from litpost.distributed import Ranks
 from litpost.errors import require
@@ -66,7 +65,7 @@ class ShardedStrategy(ModelParallelStrategy):
         if self._save_distributed_checkpoint:
             write_checkpoint(checkpoint, path, ranks)
         else:
-            checkpoint = apply_to_collection(checkpoint, DTensor, gather)
+            checkpoint = with_each(checkpoint, DTensor, gather)
             ranks.on_first(lambda: write_checkpoint(checkpoint, path))
 
     def remove_checkpoint(self, filepath: _PATH) -> None:
