@@ -130,7 +130,8 @@ def check_plain(state: Any) -> None:
     refusal = "A checkpoint holds only tensors and plain types, but a callback, optimizer or hyperparameter"
     try:
         torch.save(
-            apply_to_collection(state, Tensor, lambda _: None, allow_frozen=True), buffer := io.BytesIO()
+            apply_to_collection(state, (Tensor, bytes), lambda _: None, allow_frozen=True),
+            buffer := io.BytesIO(),
         )
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise UsageError(f"{refusal} cannot be saved: {error}") from error
