@@ -151,6 +151,22 @@ class PolicyGradientModule(OnlineModule):
             for seed in seeds
         ]
 
+    def plan_with_critic(
+        self,
+        trajectories: list[Trajectory],
+        step: int,
+        read: Callable[..., dict[str, Tensor]],
+        credit: Callable[[list[Experience]], None],
+    ) -> list[Update[Experience]]:
+        """Updates on the scored trajectories. `credit` turns what `read` measured into advantages."""
+        experiences = self.experiences(trajectories)
+        experiences = [each for each in experiences if each.is_trained and not math.isnan(each.reward)]
+        passes = self.plan_passes(experiences, step)
+        self.measure(passes[0], read)
+        if experiences:
+            credit(experiences)
+        return [update for updates in passes for update in updates]
+
     def measure(
         self,
         first_pass: list[Update[Experience]],

@@ -94,13 +94,7 @@ class PPO(PolicyGradientModule):
         self.critic_warmup = critic_warmup
 
     def plan(self, batch: Batch[Prompt]) -> list[Update[Experience]]:
-        experiences = self.experiences(self.rollout(batch, 1))
-        experiences = [each for each in experiences if each.is_trained and not math.isnan(each.reward)]
-        passes = self.plan_passes(experiences, batch.index)
-        self.measure(passes[0], self._read)
-        if experiences:
-            self._credit(experiences)
-        return [update for updates in passes for update in updates]
+        return self.plan_with_critic(self.rollout(batch, 1), batch.index, self._read, self._credit)
 
     def loss(self, pack: Pack[Experience]) -> list[Term]:
         states = None if self.is_waiting(self.groups[0]) else self.policy.states(pack)

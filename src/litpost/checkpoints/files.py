@@ -118,10 +118,10 @@ def remove_unfinished(folder: Path) -> None:
         _delete(path)
 
 
-def with_each(checkpoint: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+def with_each(checkpoint: Any, kind: type, change: Callable[[Any], Any], **options: Any) -> Any:
     """Stops at bytes, or the tokenizer's files would be walked a byte at a time."""
     return apply_to_collection(
-        checkpoint, (kind, bytes), lambda each: change(each) if isinstance(each, kind) else each
+        checkpoint, (kind, bytes), lambda each: change(each) if isinstance(each, kind) else each, **options
     )
 
 
@@ -129,10 +129,7 @@ def check_plain(state: Any) -> None:
     """Anything can be saved, but only tensors and Python's plain types load with `weights_only`."""
     refusal = "A checkpoint holds only tensors and plain types, but a callback, optimizer or hyperparameter"
     try:
-        torch.save(
-            apply_to_collection(state, (Tensor, bytes), lambda _: None, allow_frozen=True),
-            buffer := io.BytesIO(),
-        )
+        torch.save(with_each(state, Tensor, lambda _: None, allow_frozen=True), buffer := io.BytesIO())
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise UsageError(f"{refusal} cannot be saved: {error}") from error
     buffer.seek(0)

@@ -73,13 +73,8 @@ class MRL(CollectingModule):
 
     def plan(self, batch: Batch) -> list[Update[Experience]]:
         self.episodes = self.collect()
-        experiences = self.experiences([each.whole() for each in self.episodes])
-        experiences = [each for each in experiences if each.is_trained and not math.isnan(each.reward)]
-        passes = self.plan_passes(experiences, self.global_step)
-        self.measure(passes[0], self._read)
-        if experiences:
-            self._credit(experiences)
-        return [update for updates in passes for update in updates]
+        trajectories = [each.whole() for each in self.episodes]
+        return self.plan_with_critic(trajectories, self.global_step, self._read, self._credit)
 
     def loss(self, pack: Pack[Experience]) -> list[Term]:
         memory = self._replayed(self.reactive, pack)
