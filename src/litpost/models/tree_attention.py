@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,8 @@ from litpost.models.flash_attention import FlashRuns, flash_attention_works
 
 # Queries in one tile. Small tiles waste less on masked pairs; large ones launch fewer kernels.
 _TILE_ON_CPU, _TILE_ELSEWHERE = 128, 1024
-# A tile's keys are padded to a multiple of this, because oneDNN compiles a kernel for each new shape.
-_KEY_STEP = 16
+# Queries and keys come in multiples of this, because oneDNN compiles a kernel for each new shape.
+_SHAPE_STEP = 16
 # A tile with more keys than this recomputes its weights in the backward pass, so memory stays linear.
 _MOST_KEYS_KEPT = 512
 
@@ -66,18 +67,27 @@ class _Tile:
         return weights.flatten(1, 2), scores
 
 
+def _tile_bounds(tree: PrefixTree, size: int) -> list[int]:
+    """A tile ends just after a run where it can, because the next run has no use for that one's keys."""
+    run_ends = np.cumsum([length for length, _ in tree.runs])
+    run_ends += -run_ends % _SHAPE_STEP
+    bounds = [0]
+    while (start := bounds[-1]) < len(tree):
+        near = run_ends[(run_ends >= start + size // 4) & (run_ends > start) & (run_ends <= start + size * 5 // 4)]
+        bounds.append(min(int(near[-1]) if len(near) else start + size, len(tree)))
+    return bounds
+
+
 def _cut_tiles(tree: PrefixTree, window: int | None, device: torch.device) -> list[_Tile]:
-    size = _TILE_ON_CPU if device.type == "cpu" else _TILE_ELSEWHERE
     ends, positions = (torch.from_numpy(array).to(device) for array in (tree.subtree_ends, tree.positions))
     tiles = []
-    for start in range(0, len(tree), size):
-        stop = min(start + size, len(tree))
+    for start, stop in pairwise(_tile_bounds(tree, _TILE_ON_CPU if device.type == "cpu" else _TILE_ELSEWHERE)):
         # In depth-first order, a tile needs only its own nodes and the ancestors of its first.
         needed = tree.subtree_ends[:stop] > start
         if window is not None:
             needed &= tree.positions[:stop] > tree.positions[start:stop].min() - window
         real = np.flatnonzero(needed)
-        keys = torch.from_numpy(np.pad(real, (0, -len(real) % _KEY_STEP))).to(device)
+        keys = torch.from_numpy(np.pad(real, (0, -len(real) % _SHAPE_STEP))).to(device)
         queries = torch.arange(start, stop, device=device)[:, None]
         allowed = (keys <= queries) & (queries < ends[keys])
         allowed[:, len(real) :] = False
