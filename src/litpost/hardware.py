@@ -1,6 +1,7 @@
-"""Defaults that depend on the machine."""
+"""Defaults, and ways to do a thing, that depend on the machine."""
 
 import ctypes
+import math
 import mmap
 import platform
 from collections.abc import Iterator
@@ -11,8 +12,11 @@ from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Literal
 
+import numpy as np
 import psutil
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
@@ -33,7 +37,7 @@ def default_device() -> torch.device:
 
 
 def default_micro_batch_tokens(device: torch.device) -> int:
-    return 1024 if device.type == "cpu" else 4096
+    return 2048 if device.type == "cpu" else 4096
 
 
 def default_cache_bytes(device: torch.device) -> int:
@@ -47,6 +51,17 @@ def default_cache_bytes(device: torch.device) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     is_on_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
     return is_on_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def to_device(values: ArrayLike, device: torch.device) -> Tensor:
+    """An ordinary copy to a GPU would wait for all the work that is queued there."""
+    tensor = torch.from_numpy(np.asarray(values))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def exp_(values: Tensor) -> Tensor:
+    """In place. On AMD's CPUs, MKL's `exp` takes three times as long as this."""
+    return values.mul_(math.log2(math.e)).exp2_() if values.is_cpu else values.exp_()
 
 
 @contextmanager

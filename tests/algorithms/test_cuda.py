@@ -5,7 +5,10 @@ from litpost.graders import RewardModel
 from tests.algorithms.rank_scenarios import TRAINING
 from tests.support import fit, ppo, prompts, reward_modeling
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"),
+    pytest.mark.filterwarnings("error:CUDA graphs cannot be used"),
+]
 
 
 @pytest.mark.parametrize("name", TRAINING)

@@ -90,7 +90,7 @@ def test_every_tracker_holds_the_same_run_after_a_failure_and_a_resume():
     assert scalars.keys() == table.keys() and tracked.info.status == "FINISHED"
     assert (tracked.data.params["data.batch_size"], tracked.data.params["micro_batch_tokens"]) == (
         "3",
-        "1024",
+        "2048",
     )
     assert tracked.data.tags["resumed.micro_batch_tokens"] == "99"
     assert_has_media(client, tracked)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,20 +14,35 @@ from litpost.hardware import default_cache_bytes, is_out_of_memory
 
 
 class Clock:
+    """On CUDA the device notes the times, so that work counts for the phase that queued it."""
+
     def __init__(self) -> None:
         self.start(torch.device("cpu"))
 
     def start(self, device: torch.device) -> None:
-        self.device, self.phase = device, "planning"
-        self.seconds: dict[str, float] = {}
-        self._since = time.perf_counter()
+        self.device = device
+        self._starts: list[tuple[str, Any]] = []
+        self.switch("planning")
 
     def switch(self, phase: str) -> None:
-        if self.device.type == "cuda":  # Or its work would count for whichever phase next waits for it.
-            torch.cuda.synchronize(self.device)
-        now = time.perf_counter()
-        self.seconds[self.phase] = self.seconds.get(self.phase, 0.0) + now - self._since
-        self.phase, self._since = phase, now
+        self.phase = phase
+        self._starts.append((phase, self._now()))
+
+    def seconds(self) -> dict[str, float]:
+        """Each phase's, up to now. Only this waits for the device."""
+        starts, totals = [*self._starts, ("", self._now())], dict[str, float]()
+        if is_on_cuda := self.device.type == "cuda":
+            starts[-1][1].synchronize()
+        for (phase, start), (_, end) in pairwise(starts):
+            totals[phase] = totals.get(phase, 0.0) + (
+                start.elapsed_time(end) / 1000 if is_on_cuda else end - start
+            )
+        return totals
+
+    def _now(self) -> Any:
+        if self.device.type != "cuda":
+            return time.perf_counter()
+        return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(enable_timing=True))
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:

@@ -93,9 +93,9 @@ class WatchedModule(ResumableModule):
 
     def log_step(self) -> None:
         self.clock.switch("planning")
-        for phase, seconds in self.clock.seconds.items():
+        for phase, seconds in (phases := self.clock.seconds()).items():
             self.record(f"seconds/{phase}", seconds)
-        self.record("seconds/step", sum(self.clock.seconds.values()))
+        self.record("seconds/step", sum(phases.values()))
         self.step_metrics = metrics = self.summarise(self._means["train"].collect(self.ranks))
         tokens = self.token_counts["generated"] or self.token_counts.total()
         metrics["tokens_per_second"] = tokens / metrics["seconds/step"]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from litpost.data.sequences import ItemT
 from litpost.data.tree import PrefixTree
+from litpost.hardware import to_device
 from litpost.objectives.terms import Unit, run_sums
 
 
@@ -41,7 +42,7 @@ class Pack(Generic[ItemT]):
         return self.tensor(ids.astype(np.int64))
 
     def tensor(self, values: ArrayLike) -> Tensor:
-        return torch.from_numpy(np.asarray(values)).to(self.device, non_blocking=self.device.type == "cuda")
+        return to_device(values, self.device)
 
     def sum_per_sequence(self, per_token: Tensor) -> Tensor:
         return run_sums(per_token, [sequence.target_count for sequence in self.sequences])

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from litpost.data.sequences import as_ids
 from litpost.data.tree import PrefixTree
+from litpost.hardware import to_device
 from litpost.models.attention import LayerOptions
 
 # Torch 2.11 takes fewer key heads than query heads without being told.
@@ -30,9 +31,9 @@ class FlashRuns:
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         query_counts = [length for length, _ in tree.runs]
         key_counts = [len(path) for _, path in tree.runs]
-        self.keys = torch.from_numpy(np.concatenate([path for _, path in tree.runs])).to(device)
+        self.keys = to_device(np.concatenate([path for _, path in tree.runs]), device)
         self.query_bounds, self.key_bounds = (
-            torch.tensor(np.cumsum([0, *counts]), dtype=torch.int32, device=device)
+            to_device(np.cumsum([0, *counts], dtype=np.int32), device)
             for counts in (query_counts, key_counts)
         )
         self.most_queries, self.most_keys = max(query_counts), max(key_counts)
@@ -40,7 +41,9 @@ class FlashRuns:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         # Each run gets a copy of its prefix's keys. Where those are many, do not keep them for every layer.
         if torch.is_grad_enabled() and len(self.keys) > 2 * len(key):
-            return checkpoint(self._attend, query, key, value, options, use_reentrant=False)
+            return checkpoint(
+                self._attend, query, key, value, options, use_reentrant=False, preserve_rng_state=False
+            )
         return self._attend(query, key, value, options)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
@@ -102,7 +105,7 @@ def compare_with_dense(
         queries,
         keys,
         values,
-        attn_mask=torch.from_numpy(allowed).to(device),
+        attn_mask=to_device(allowed, device),
         enable_gqa=True,
     ).transpose(0, 1)
     flash = FlashRuns(tree, device).attend(query, key, value, LayerOptions(size**-0.5, window))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from litpost.data.tree import PrefixTree
-from litpost.hardware import quick_fp32_products
+from litpost.hardware import quick_fp32_products, to_device
 from litpost.models.attention import (
     LayerOptions,
     additive_mask,
@@ -73,21 +73,25 @@ def _tile_bounds(tree: PrefixTree, size: int) -> list[int]:
     run_ends += -run_ends % _SHAPE_STEP
     bounds = [0]
     while (start := bounds[-1]) < len(tree):
-        near = run_ends[(run_ends >= start + size // 4) & (run_ends > start) & (run_ends <= start + size * 5 // 4)]
+        near = run_ends[
+            (run_ends >= start + size // 4) & (run_ends > start) & (run_ends <= start + size * 5 // 4)
+        ]
         bounds.append(min(int(near[-1]) if len(near) else start + size, len(tree)))
     return bounds
 
 
 def _cut_tiles(tree: PrefixTree, window: int | None, device: torch.device) -> list[_Tile]:
-    ends, positions = (torch.from_numpy(array).to(device) for array in (tree.subtree_ends, tree.positions))
+    ends, positions = (to_device(array, device) for array in (tree.subtree_ends, tree.positions))
     tiles = []
-    for start, stop in pairwise(_tile_bounds(tree, _TILE_ON_CPU if device.type == "cpu" else _TILE_ELSEWHERE)):
+    for start, stop in pairwise(
+        _tile_bounds(tree, _TILE_ON_CPU if device.type == "cpu" else _TILE_ELSEWHERE)
+    ):
         # In depth-first order, a tile needs only its own nodes and the ancestors of its first.
         needed = tree.subtree_ends[:stop] > start
         if window is not None:
             needed &= tree.positions[:stop] > tree.positions[start:stop].min() - window
         real = np.flatnonzero(needed)
-        keys = torch.from_numpy(np.pad(real, (0, -len(real) % _SHAPE_STEP))).to(device)
+        keys = to_device(np.pad(real, (0, -len(real) % _SHAPE_STEP)), device)
         queries = torch.arange(start, stop, device=device)[:, None]
         allowed = (keys <= queries) & (queries < ends[keys])
         allowed[:, len(real) :] = False

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from litpost.data.sequences import as_ids
+from litpost.hardware import to_device
 from litpost.models.attention import Forward, run_backbone
 from litpost.sampling.cache import Cache, pop_swapping
 from litpost.sampling.decode_attention import DecodeAttention
@@ -50,7 +51,7 @@ class CachedSampler(LocalSampler[Forward]):
             if active:
                 cache.advance()
                 hidden.append(
-                    step(torch.tensor([each.completion.ids[-1] for each in active], device=self.model.device))
+                    step(to_device([each.completion.ids[-1] for each in active], self.model.device))
                 )
             while prompt and (rows := min(cache.free_rows, len(prompt.waiting))):
                 cache.admit(prompt.memory, rows)

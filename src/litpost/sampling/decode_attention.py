@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from litpost.hardware import to_device
 from litpost.models.attention import (
     LayerOptions,
     additive_mask,
@@ -35,7 +36,7 @@ class DecodeAttention:
         self.prompt_lengths, self.offsets = np.zeros((2, self.rows), np.int64)
         self.prompt_lengths[: len(self.owners)] = np.array(cache.prompts.lengths)[self.owners]
         self.offsets[: len(self.owners)] = np.array(cache.rows.lengths) - 1
-        self.positions = torch.from_numpy(self.prompt_lengths + self.offsets).to(self.device)
+        self.positions = to_device(self.prompt_lengths + self.offsets, self.device)
         self._masks: dict[tuple[int | None, int], Tensor] = {}
         self._layouts: dict[int, list[Tensor]] = {}
         self.rewound()
@@ -94,9 +95,7 @@ class DecodeAttention:
             new_places = (
                 np.arange(len(by_row)).reshape(-1, heads) * self.cache.rows.width + self.offsets[:, None]
             )
-            self._layouts[heads] = [
-                torch.from_numpy(each).to(self.device) for each in (new_places, by_prompt, by_row)
-            ]
+            self._layouts[heads] = [to_device(each, self.device) for each in (new_places, by_prompt, by_row)]
         return self._layouts[heads]
 
     def _mask(self, window: int | None, heads: int) -> Tensor:
@@ -105,7 +104,7 @@ class DecodeAttention:
                 torch.arange(shelf.width, device=self.device)
                 for shelf in (self.cache.prompts, self.cache.rows)
             )
-            offsets = torch.from_numpy(self.offsets[:, None]).to(self.device)
+            offsets = to_device(self.offsets[:, None], self.device)
             positions = self.positions[:, None]
             behind = torch.cat(
                 [(positions - in_prompt).where(in_prompt < positions - offsets, -1), offsets - in_row], 1

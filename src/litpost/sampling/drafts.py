@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from litpost.errors import require
-from litpost.hardware import default_cache_bytes
+from litpost.hardware import default_cache_bytes, to_device
 from litpost.models import LanguageModel
 from litpost.sampling.choice import UNIFORMS_PER_TOKEN, choose
 from litpost.sampling.interface import Completion, Request, SamplingRules
@@ -85,13 +85,14 @@ def extend(
 ) -> None:
     """Add a token to each draft, from its row of `logits`."""
     uniforms = np.stack([draft.random.random(UNIFORMS_PER_TOKEN, dtype=np.float32) for draft in drafts])
-    tokens, log_probs = choose(logits, torch.from_numpy(uniforms).to(logits.device), rules)
-    for draft, token, log_prob in zip(drafts, tokens.tolist(), log_probs.tolist(), strict=True):
+    tokens, log_probs = choose(logits, to_device(uniforms, logits.device), rules)
+    # The only read from the device for a token. Ids are far below 2^24, so fp32 holds them exactly.
+    for draft, (token, log_prob) in zip(drafts, torch.stack([tokens, log_probs], 1).tolist(), strict=True):
         require(
             not math.isnan(log_prob), "The model's logits are not finite. If training diverged, lower lr."
         )
         completion = draft.completion
-        completion.ids.append(token)
+        completion.ids.append(int(token))
         completion.log_probs.append(log_prob)
         completion.finished = has_stopped(completion.ids, rules, tokenizer)
         draft.is_done = completion.finished or len(completion.ids) in (

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from litpost.hardware import is_out_of_memory
 from litpost.sampling.cache import Cache
 from litpost.sampling.decode_attention import DecodeAttention
 from litpost.sampling.fused import FusedBackbone
@@ -106,7 +107,8 @@ class GraphedSteps:
             reason = str(error).partition("\n")[0]
             warnings.warn(f"CUDA graphs cannot be used ({reason}). Sampling will be slower.", stacklevel=1)
             self._is_trusted = False
-            self.recorder.give_up()
+            if not is_out_of_memory(error):  # Another call may have more room.
+                self.recorder.give_up()
             self._graphs.clear()
             self.backbone.finish(*inputs, attention.rewound())  # Mends whatever the graph stored.
         else:

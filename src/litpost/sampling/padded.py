@@ -3,11 +3,11 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
+from litpost.hardware import to_device
 from litpost.sampling.drafts import Draft, LocalSampler, extend
 from litpost.sampling.interface import SamplingRules
 
@@ -39,13 +39,13 @@ class PaddedSampler(LocalSampler[PreTrainedModel]):
             rows = [row for row, draft in enumerate(drafts) if not draft.is_done]
             if rows:
                 extend([drafts[row] for row in rows], logits[rows].float(), rules, self.tokenizer)
-            chosen = torch.tensor([[draft.completion.ids[-1]] for draft in drafts], device=logits.device)
+            chosen = to_device([draft.completion.ids[-1:] for draft in drafts], logits.device)
             return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
 
         def all_done(ids: Tensor, *_: Any, **__: Any) -> Tensor:
             return torch.full((len(ids),), all(draft.is_done for draft in drafts), device=ids.device)
 
-        ids = torch.from_numpy(np.stack([draft.prompt for draft in drafts])).to(self.model.device).long()
+        ids = to_device([draft.prompt for draft in drafts], self.model.device).long()
         # On the working copy, where it replaces the penalties and cut-offs that the model ships with.
         model.generation_config = GenerationConfig(max_new_tokens=rules.max_new_tokens, use_cache=True)
         model.generate(  # type: ignore[operator]

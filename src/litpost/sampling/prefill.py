@@ -9,6 +9,7 @@ from torch import Tensor
 
 from litpost.data.planning import Cutter
 from litpost.data.tree import PrefixTree
+from litpost.hardware import to_device
 from litpost.models.attention import Forward, LayerOptions, for_scores
 from litpost.models.tree_attention import TreeAttention
 from litpost.sampling.drafts import Draft
@@ -31,10 +32,10 @@ def read_new(
     for run in Cutter([[group[0].prompt] for group in groups], share_prefixes=True).under(budget):
         tree = PrefixTree([groups[index][0].prompt for index in run])
         attention = _RecordingAttention(tree, device)
-        ids, positions = (torch.from_numpy(array).to(device) for array in (tree.ids, tree.positions))
+        ids, positions = (to_device(array, device) for array in (tree.ids, tree.positions))
         hidden = model(ids, positions, attention)
         for index, path in zip(run, tree.paths, strict=True):
-            nodes = torch.from_numpy(path).to(device)
+            nodes = to_device(path, device)
             opening = [tensor.index_select(0, nodes) for tensor in attention.recorded]
             memory = Memory(groups[index][0].prompt, opening, [each[:0] for each in opening])
             yield Prefilled(memory, hidden[path[-1]], groups[index])
@@ -56,7 +57,7 @@ def read_on(
             places.append(new)
         ids = np.concatenate([group[0].prompt[new] for (_, group), new in zip(run, places, strict=True)])
         attention = ContinuedAttention([memory for memory, _ in run], list(map(len, places)))
-        tensors = (torch.from_numpy(array).to(device).long() for array in (ids, np.concatenate(places)))
+        tensors = (to_device(array, device).long() for array in (ids, np.concatenate(places)))
         hidden = model(next(tensors), next(tensors), attention).split(attention.counts)
         for (memory, group), own, states in zip(run, attention.own, hidden, strict=True):
             yield Prefilled(Memory(group[0].prompt, memory.opening, own), states[-1], group)

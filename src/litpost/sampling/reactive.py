@@ -11,7 +11,7 @@ from torch import Tensor
 from litpost.data.interactions import InteractionFormat
 from litpost.data.sequences import Ids, as_ids
 from litpost.errors import require
-from litpost.hardware import default_cache_bytes
+from litpost.hardware import default_cache_bytes, to_device
 from litpost.models.loading import ModelSource, TokenizerSource, load_tokenizer
 from litpost.models.reactive import ReactiveModel, ReactiveRunner
 from litpost.models.reactive.layers import Context
@@ -68,7 +68,7 @@ class ReactiveSampler:
             if len(live) < len(drafts):
                 drafts, recalled = [drafts[row] for row in live], [_rows(each, live) for each in recalled]  # type: ignore[arg-type]
                 cache.keep_rows(live)
-            ids = torch.tensor([each.completion.ids[-1:] for each in drafts], device=ids.device)
+            ids = to_device([each.completion.ids[-1:] for each in drafts], ids.device)
             cache.advance()
             states = decoder(ids, recalled, cache.positions[:, None], cache.extend)[:, 0]
 

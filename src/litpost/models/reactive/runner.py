@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from litpost.data import Pack
 from litpost.data.sequences import Ids
+from litpost.hardware import to_device
 from litpost.models.head import TokenScores, VocabularyHead
 from litpost.models.reactive.model import ReactiveModel
 
@@ -43,7 +44,7 @@ class ReactiveRunner:
         allowed = np.arange(lengths.max()) < lengths[:, None]
         ids = np.zeros(allowed.shape, np.int64)
         ids[allowed] = np.concatenate(rows)
-        return torch.from_numpy(ids).to(self.model.device), torch.from_numpy(allowed).to(self.model.device)
+        return to_device(ids, self.model.device), to_device(allowed, self.model.device)
 
     def write(self, interactions: Sequence[Ids], memory: Tensor) -> Tensor:
         ids, allowed = self.padded(interactions)
@@ -59,7 +60,7 @@ class ReactiveRunner:
         memories = [memory]
         for turn in range(max(map(len, conversations))):
             rows = [row for row, each in enumerate(conversations) if turn < len(each)]
-            places = torch.tensor(rows, device=memory.device)
+            places = to_device(rows, memory.device)
             before = memory.detach() if detach and turn else memory
             written = self.write([conversations[row][turn] for row in rows], before[places])
             memories.append(memory := memory.index_copy(0, places, written))
