@@ -59,7 +59,7 @@ def assert_matches_plain(model, runner, rows, temperature=1.0, tolerance=1e-4):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @settings(max_examples=20)
-@given(rows=forests(), temperature=st.sampled_from([1.0, 0.6]), tile=st.sampled_from([3, 8, 128]))
+@given(rows=forests(), temperature=st.sampled_from([1.0, 0.6]), tile=st.sampled_from([3, 8, 20, 128]))
 def test_random_trees_match_unpacked_transformers(architecture, rows, temperature, tile):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tree_attention, "_TILE_ON_CPU", tile)

@@ -50,8 +50,9 @@ class ActorModule(LightningModule):
         tokenizer: A name, a folder or a loaded tokenizer. Needed with a loaded actor.
         lora: Train an adapter: true, the arguments of peft's `LoraConfig`, or an adapter to continue.
         micro_batch_tokens: The most tokens in one forward pass. It changes memory and speed, never
-            the result. Defaults to 1024 on a CPU and 4096 elsewhere.
+            the result. Defaults to 2048 on a CPU and 4096 elsewhere.
         activation_checkpointing: Save memory by recomputing each layer in the backward pass.
+        compile_layers: Fuse the layers' and the head's small operations with `torch.compile`.
         dropout: Train with the dropout in the model's config. Takes the slower padded route.
         tune_allocator: In a fit on a CPU, have the C allocator keep freed memory for reuse.
         revision: The actor's branch, tag or commit on the Hub.
@@ -67,7 +68,7 @@ class ActorModule(LightningModule):
     uncompared_options: ClassVar[frozenset[str]] = frozenset(
         {"actor", "backbone", "tokenizer", "lora", "reference", "critic", "optimizer"}
         | {"micro_batch_tokens", "activation_checkpointing", "tune_allocator", "sampler_cache_gb"}
-        | {"reference_cache", "skip_nonfinite_gradients"}
+        | {"compile_layers", "reference_cache", "skip_nonfinite_gradients"}
         | {"revision", "trust_remote_code", "chat_template", "added_tokens"}
     )
 
@@ -78,6 +79,7 @@ class ActorModule(LightningModule):
         lora: LoraSettings | None = None,
         micro_batch_tokens: int | None = None,
         activation_checkpointing: bool = False,
+        compile_layers: bool = False,
         dropout: bool = False,
         tune_allocator: bool = True,
         revision: str | None = None,
@@ -93,6 +95,7 @@ class ActorModule(LightningModule):
         if micro_batch_tokens is not None:
             require_count("micro_batch_tokens", micro_batch_tokens)
         require(not (lora and self.is_reactive), "lora cannot apply to a reactive model.")
+        require(not (compile_layers and self.is_reactive), "compile_layers cannot apply to a reactive model.")
         is_remote = isinstance(actor, str) and not Path(actor).expanduser().exists()
         require(revision is None or is_remote, "revision cannot apply: the actor is not a name on the Hub.")
         self.revision, self.trust_remote_code = revision, trust_remote_code
@@ -118,6 +121,7 @@ class ActorModule(LightningModule):
         self.activation_checkpointing = activation_checkpointing or any(
             getattr(module, "gradient_checkpointing", False) for module in self.actor.modules()
         )
+        self.compile_layers = compile_layers
         self.dropout = dropout
         self.tune_allocator = tune_allocator
         self.chat = ChatFormat(self.tokenizer, vocabulary_size=vocabulary_size(self.actor))
@@ -171,7 +175,8 @@ class ActorModule(LightningModule):
     def runner(self, model: PreTrainedModel, kind: type[BackboneT]) -> BackboneT:
         """`model` as something that runs packs, on the actor's device and in the trainer's precision."""
         options = {"activation_checkpointing": self.activation_checkpointing, "dropout": self.dropout}
-        return self.runners.of(model, kind, self.actor.device, **{} if model is self.reference else options)
+        options = {"compile_layers": self.compile_layers} | ({} if model is self.reference else options)
+        return self.runners.of(model, kind, self.actor.device, **options)
 
     def backbones(self) -> list[Backbone]:
         """Everything that a pack goes through."""

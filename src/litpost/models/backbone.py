@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from litpost.data import Demonstration, Pack, TokenSequence
 from litpost.data.sequences import Ids
 from litpost.errors import require
+from litpost.models import compiling
 from litpost.models.attention import backbone_output, use_custom_attention
 from litpost.models.loading import rope_switch
 from litpost.models.roles import refuse_reactive
@@ -54,6 +55,7 @@ class Backbone:
         dtype: torch.dtype | Casts,
         activation_checkpointing: bool = False,
         dropout: bool = False,
+        compile_layers: bool = False,
         shards: Shards | None = None,
         route: Route | None = None,
     ) -> None:
@@ -65,12 +67,17 @@ class Backbone:
         self.dropout = dropout
         self.route = route or _announced_route(source)
         self.packed = not self.route.why_padded and not dropout  # A shared prefix would share its dropout.
+        self.is_compiled = compile_layers
+        require(
+            self.packed or not compile_layers,
+            f"compile_layers cannot apply: {type(source).__name__} takes the padded route.",
+        )
         self._rope_switch = rope_switch(source)
         self._routes: list[Tensor] | None = None
         self._copy = WorkingCopy(source, self._casts)
         if self.packed:
             use_custom_attention(self._copy.model)
-            use_shortcuts(self._copy.model)
+            (compiling.compile_layers if compile_layers else use_shortcuts)(self._copy.model)
         if activation_checkpointing:
             self._copy.checkpoint_layers()
         if shards:
@@ -149,7 +156,7 @@ class Backbone:
             ids[row, : len(sequence.inputs)] = sequence.inputs
             mask[row, : max(len(sequence.inputs), 1)] = 1
         output = self.route.padded_output(model, pack.tensor(ids), pack.tensor(mask), **self._options())
-        self._note_routes(output, np.flatnonzero(mask))
+        self._note_routes(output, pack.tensor(np.flatnonzero(mask)))
         states = self.route.states_in(output)
         places = [row * width + each.target_positions - 1 for row, each in enumerate(pack.sequences)]
         return states.flatten(0, 1).index_select(0, pack.tensor(np.concatenate(places)))

@@ -1,12 +1,14 @@
 """The vocabulary head, on trained positions only and a slice of the vocabulary at a time."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+
+from litpost.hardware import exp_
+from litpost.models.compiling import compiled
 
 # Logits in one slice: on a CPU few enough to stay in cache, elsewhere enough to fill the device.
 _SLICE_ON_CPU, _SLICE_ELSEWHERE = 1 << 20, 1 << 26
@@ -29,15 +31,21 @@ class VocabularyHead:
     linear: nn.Linear
     scale: float = 1.0
     softcap: float | None = None
+    is_compiled: bool = False
 
     @classmethod
-    def of(cls, model: PreTrainedModel) -> Self:
+    def of(cls, model: PreTrainedModel, is_compiled: bool = False) -> Self:
         """The head that the config describes. `routes` checks it against the model's own."""
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (
             getattr(config, "logits_scaling", None) or 1.0
         )
-        return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None))
+        return cls(
+            model.get_output_embeddings(),
+            scale,
+            getattr(config, "final_logit_softcapping", None),
+            is_compiled,
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.finish_(self.linear(hidden.to(self.linear.weight.dtype)).float())
@@ -64,24 +72,70 @@ class VocabularyHead:
         return logits if self.scale == temperature else logits.mul_(self.scale / temperature)
 
 
-def _slices(vocabulary: int, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Each slice of the vocabulary, and fp32 room for its logits that all slices share."""
+def _slices(vocabulary: int, hidden: Tensor) -> list[slice]:
     most_logits = _SLICE_ON_CPU if hidden.is_cpu else _SLICE_ELSEWHERE
-    width = min(max(most_logits // max(len(hidden), 1) // 256, 1) * 256, vocabulary)
-    room = hidden.new_empty(len(hidden) * width, dtype=torch.float32)
-    for start in range(0, vocabulary, width):
-        size = min(width, vocabulary - start)
-        yield slice(start, start + size), room[: len(hidden) * size].view(len(hidden), size)
+    width = max(most_logits // max(len(hidden), 1) // 256, 1) * 256
+    return [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
 
 
 def _products(hidden: Tensor, weight: Tensor, bias: Tensor | None, words: slice) -> Tensor:
     return nn.functional.linear(hidden, weight[words], None if bias is None else bias[words])
 
 
-def _locate(targets: Tensor, words: slice) -> tuple[Tensor, Tensor]:
-    """Each target's column in this slice, and whether it is in the slice at all."""
-    inside = targets.clamp(words.start, words.stop - 1)
-    return (inside - words.start)[:, None], (inside == targets)[:, None]
+def _locate(columns: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """The column of a slice that is nearest to each target's, and whether it is that one."""
+    nearest = columns.clamp(0, width - 1)
+    return nearest, nearest == columns
+
+
+def _summary(
+    products: Tensor, columns: Tensor, head: VocabularyHead, temperature: float, with_entropy: bool
+) -> tuple[Tensor, ...]:
+    """Of a slice: the target's logit or 0, the peak and, below that, the sums of exp(x) and x exp(x)."""
+    logits = head.finish_(products.to(torch.float32, copy=True), temperature)
+    nearest, is_inside = _locate(columns, logits.shape[1])
+    chosen, peak = logits.gather(1, nearest).where(is_inside, 0), logits.amax(1, keepdim=True)
+    logits -= peak
+    weights = exp_(logits.clone() if with_entropy else logits)
+    moment = logits.mul_(weights).sum(1, keepdim=True) if with_entropy else torch.zeros_like(peak)
+    return chosen, peak, weights.sum(1, keepdim=True), moment
+
+
+class _Softmax(NamedTuple):
+    """For each token: the largest logit and, below that, the sum of exp(x) and the mean of x."""
+
+    peak: Tensor
+    total: Tensor
+    mean: Tensor | None
+
+
+def _errors(
+    products: Tensor,
+    columns: Tensor,
+    head: VocabularyHead,
+    temperature: float,
+    softmax: _Softmax,
+    gradient: Tensor,
+    entropy_gradient: Tensor,
+) -> Tensor:
+    """The gradient of a slice's products."""
+    logits = head.finish_(products.to(torch.float32, copy=True), temperature)
+    slope = (-head.scale / temperature) / softmax.total
+    if head.softcap:
+        slope = slope * (1 - (logits * (temperature / head.softcap)).square())
+    logits -= softmax.peak
+    # A log-probability's gradient is the one-hot target less p; the entropy's is -p (logit - mean).
+    spread = None if softmax.mean is None else (logits - softmax.mean).mul_(entropy_gradient[:, None] * slope)
+    errors = exp_(logits)
+    if spread is not None:
+        spread *= errors
+    nearest, is_inside = _locate(columns, logits.shape[1])
+    if torch.compiler.is_compiling():  # A scatter would be a pass of its own.
+        errors -= softmax.total * (torch.arange(logits.shape[1], device=logits.device) == columns)
+    else:
+        errors.scatter_add_(1, nearest, -softmax.total * is_inside)
+    errors.mul_(slope * gradient[:, None])
+    return (errors if spread is None else errors.add_(spread)).to(products.dtype)
 
 
 class _SlicedScores(torch.autograd.Function):
@@ -97,27 +151,24 @@ class _SlicedScores(torch.autograd.Function):
         keep: bool,
         with_entropy: bool,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        chosen = torch.zeros(len(hidden), 1, device=hidden.device)
-        peaks, sums, moments, kept = [], [], [], []
-        for words, logits in _slices(len(weight), hidden):
+        summarise = compiled(_summary) if head.is_compiled else _summary
+        summaries, kept = [], []
+        for words in _slices(len(weight), hidden):
             products = _products(hidden, weight, bias, words)
             fits = len(hidden) * words.stop * products.itemsize <= _KEPT_BYTES
             kept.append(products if keep and fits else None)
-            head.finish_(logits.copy_(products), temperature)
-            columns, inside = _locate(targets, words)
-            chosen = logits.gather(1, columns).where(inside, chosen)
-            peaks.append(logits.amax(1, keepdim=True))
-            logits -= peaks[-1]
-            if with_entropy:
-                moments.append(logits.exp().mul_(logits).sum(1, keepdim=True))
-            sums.append(logits.exp_().sum(1, keepdim=True))
-        slice_peaks, slice_sums = torch.cat(peaks, 1), torch.cat(sums, 1)
+            columns = targets[:, None] - words.start
+            summaries.append(summarise(products, columns, head, temperature, with_entropy))
+        found, slice_peaks, slice_sums, moments = (
+            torch.cat(each, 1) for each in zip(*summaries, strict=True)
+        )
+        chosen = found.sum(1, keepdim=True)
         peak = slice_peaks.amax(1, keepdim=True)
         gaps = slice_peaks - peak
         total = (slice_sums * gaps.exp()).sum(1, keepdim=True)
         mean = None  # Of the logits less their peak, under the softmax.
         if with_entropy:
-            mean = ((torch.cat(moments, 1) + slice_sums * gaps) * gaps.exp()).sum(1, keepdim=True) / total
+            mean = ((moments + slice_sums * gaps) * gaps.exp()).sum(1, keepdim=True) / total
         is_top = (chosen == peak)[:, 0]
         ctx.save_for_backward(hidden, weight, bias, targets, peak, total, mean, *kept)
         ctx.head, ctx.temperature = head, temperature
@@ -131,25 +182,14 @@ class _SlicedScores(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, peak, total, mean, *kept = ctx.saved_tensors
         head, temperature = ctx.head, ctx.temperature
-        factor = (-head.scale / temperature) / total
+        find_errors, softmax = compiled(_errors) if head.is_compiled else _errors, _Softmax(peak, total, mean)
         hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32)
         weight_gradient = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_gradient = torch.empty_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
-        for (words, logits), products in zip(_slices(len(weight), hidden), kept, strict=True):
-            logits.copy_(_products(hidden, weight, bias, words) if products is None else products)
-            head.finish_(logits, temperature)
-            slope = (
-                factor * (1 - (logits * (temperature / head.softcap)).square()) if head.softcap else factor
-            )
-            columns, inside = _locate(targets, words)
-            logits -= peak
-            # A log-probability's gradient is the one-hot target less p; the entropy's is -p (logit - mean).
-            spread = None if mean is None else (logits - mean).mul_(entropy_gradient[:, None] * slope)
-            errors = logits.exp_()
-            if spread is not None:
-                spread *= errors
-            errors.scatter_add_(1, columns, -total * inside).mul_(slope * gradient[:, None])
-            errors = (errors if spread is None else errors.add_(spread)).to(hidden.dtype)
+        for words, stored in zip(_slices(len(weight), hidden), kept, strict=True):
+            products = _products(hidden, weight, bias, words) if stored is None else stored
+            columns = targets[:, None] - words.start
+            errors = find_errors(products, columns, head, temperature, softmax, gradient, entropy_gradient)
             hidden_gradient += errors @ weight[words]
             if weight_gradient is not None:
                 torch.mm(errors.T, hidden, out=weight_gradient[words])

@@ -19,7 +19,7 @@ class LanguageModel(Backbone):
     @cached_property
     def head(self) -> VocabularyHead | None:
         """None if the model must compute its logits itself."""
-        return None if self.route.own_head else VocabularyHead.of(self._copy.model)
+        return None if self.route.own_head else VocabularyHead.of(self._copy.model, self.is_compiled)
 
     def log_probs(self, pack: Pack, temperature: float = 1.0) -> Tensor:
         return self.scores(pack, temperature).log_probs
