@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks import workload as work
 from benchmarks.limit import Limit
 from benchmarks.tables import every_contender, save
-from benchmarks.timing import CONTENDERS, Record
+from benchmarks.timing import CONTENDERS, ContenderError, Record
 from litpost.data.templates import template_named
 from litpost.hardware import default_precision
 
@@ -26,7 +26,7 @@ def takes_part(contender: str, task: str) -> bool:
     """TRL has no PPO, answers only tool calls in an episode, and samples as the plain loop does."""
     if contender == "trl":
         return task in TRAINING and task not in ("ppo", "env_grpo")
-    return task in TRAINING or contender not in ("litpost_cli", "two_ranks")
+    return task in TRAINING or contender not in ("litpost_cli", "compiled", "two_ranks")
 
 
 def parse_options() -> argparse.Namespace:
@@ -96,7 +96,7 @@ def main(options: argparse.Namespace, model: str) -> None:
     rows = work.load_rows(options.data, options.subset, options.split, columns, options.seed)
     if options.prompt_tokens:
         rows = work.with_long_prompts(rows, model, options.prompt_tokens)
-    limit, results = Limit(model, device, bf16), []
+    limit, results, failures = Limit(model, device, bf16), [], []
     for task in options.tasks:
         group_size = 1 if task == "ppo" else options.group_size
         tokens = max(options.max_new_tokens // (work.TURNS if task in work.IN_TURNS else 1), 1)
@@ -109,13 +109,19 @@ def main(options: argparse.Namespace, model: str) -> None:
         ]
         for record in records * options.rounds:
             limit.measure()
-            record.run()
+            try:
+                record.run()
+            except ContenderError as error:  # One that runs out of memory must not cost the others' results.
+                failures.append(str(error))
+                continue
             latest = ", ".join(f"{rate:.0f}" for rate in record.rates[-options.steps :])
             print(f"{task}, {record.contender}: {latest} tokens/s", file=sys.stderr, flush=True)
-        found = [{"name": options.name} | record.summary(limit) for record in records]
+        found = [{"name": options.name} | record.summary(limit) for record in records if record.rates]
         save([each | {"machine": machine(limit, device, bf16)} for each in found], options.save)
         results += found
     print(f"{options.model} on {machine(limit, device, bf16)}\n\n{every_contender(results)}")
+    if failures:
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":

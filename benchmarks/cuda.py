@@ -36,11 +36,14 @@ CASES = [
     ("0.5B", "grpo"),
     ("7B", "sft --lora --trl-rows 4 --plain-rows 4"),
     ("1.5B", "dpo"),
+    ("1.5B", "sft --contenders compiled"),
     ("0.5B", "reward"),
 ]
 SIZES = "--rounds 1 --steps 2 --rows 64 --prompts 8 --max-new-tokens 128 --trl-rows 8 --plain-rows 8"
 TESTS = [
     "algorithms/test_cuda.py",
+    "algorithms/test_waiting.py",
+    "models/test_compiling.py",
     "models/test_flash_attention.py",
     "models/test_language_model.py",
     "sampling",
@@ -115,17 +118,17 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         write_rows(rows := Path(folder, "rows.jsonl"))
         for name, task in [("tiny", "grpo --lora")] if options.rehearse else CASES:
-            if time.monotonic() > deadline - 30:
+            if time.monotonic() > deadline - 60:  # Writing a model cannot be cut short.
                 outcomes[f"{name} {task}"] = "out of time"
                 continue
             if not (model := Path(folder, name)).exists():
                 write_model(name, model)
-            given = [f"--data={rows}", f"--model={model}", *f"{SIZES} --tasks {task}".split()]
-            outcomes[f"{name} {task}"] = outcome(
-                ["benchmarks", *given, "--contenders", *contenders, *others], deadline
-            )
+            given = [f"--data={rows}", f"--model={model}", "--contenders", *contenders]
+            given += f"{SIZES} --tasks {task}".split()
+            outcomes[f"{name} {task}"] = outcome(["benchmarks", *given, *others], deadline)
     print(*(f"{name}: {each}" for name, each in outcomes.items()), sep="\n")
-    sys.exit("FAILED" in outcomes.values() or outcomes.get("tests") == "out of time")
+    # The tests and the first case have to fit.
+    sys.exit("FAILED" in outcomes.values() or "out of time" in list(outcomes.values())[:2])
 
 
 if __name__ == "__main__":

@@ -14,13 +14,13 @@ SMALL = f"{ONCE} --rows 8 --prompts 2 --max-new-tokens 64"
 TWO = "--contenders litpost plain"
 ALL = "--tasks sft dpo kto reward grpo gspo ppo env_grpo"
 RUNS = [
-    ("main", f"{GSM8K} --steps 2 --tasks sft --contenders litpost trl plain plain_with_our_allocator"),
-    ("main", f"{GSM8K} --steps 2 --tasks dpo reward"),
+    ("main", f"{GSM8K} --tasks sft --contenders litpost compiled trl plain plain_with_our_allocator"),
+    ("main", f"{GSM8K} --tasks dpo reward"),
     ("main", f"{GSM8K} {ONCE} --tasks kto grpo ppo sampling"),
     ("main", f"{GSM8K} --rounds 1 --steps 1 --tasks gspo episodes env_grpo"),
     ("long prompts", f"{GSM8K} {ONCE} {TWO} --tasks dpo --rows 8 --prompt-tokens 540"),
     ("long prompts", f"{GSM8K} {SMALL} {TWO} --tasks grpo --prompt-tokens 256"),
-    ("ranks", f"{GSM8K} {ONCE} --tasks sft --contenders two_ranks one_thread"),
+    ("ranks", f"{GSM8K} --rounds 1 --tasks sft --contenders two_ranks one_thread"),
     ("ranks", f"{GSM8K} {ONCE} --max-new-tokens 64 --tasks grpo --contenders two_ranks one_thread"),
     ("ten times", f"{GSM8K} --rounds 1 --steps 1 --tasks sft --rows 160 --contenders litpost"),
     ("OpenAssistant", f"--data {{chats}} {SMALL} {TWO} --tasks sft"),

@@ -17,16 +17,22 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 _KEEP_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0xffffffffff:glibc.malloc.hugetlb=1"
 
 
+class ContenderError(Exception):
+    pass
+
+
 @dataclass(frozen=True)
 class Contender:
     module: str
     ranks: int = 1
     environment: dict[str, str] = field(default_factory=dict)
+    compile_layers: bool = False
 
 
 CONTENDERS = {
     "litpost": Contender("litpost"),
     "litpost_cli": Contender("litpost_cli"),
+    "compiled": Contender("litpost", compile_layers=True),
     "one_thread": Contender("litpost", 1, _ONE_THREAD),
     "two_ranks": Contender("litpost", 2, _ONE_THREAD),
     "trl": Contender("trl"),
@@ -67,7 +73,8 @@ class Record:
         devices = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(contender.ranks)))}
         with TemporaryDirectory() as folder:
             given, returned = Path(folder, "workload.json"), Path(folder, "result.json")
-            given.write_text(json.dumps(asdict(replace(self.workload, ranks=contender.ranks))))
+            workload = replace(self.workload, ranks=contender.ranks, compile_layers=contender.compile_layers)
+            given.write_text(json.dumps(asdict(workload)))
             process = subprocess.run(
                 [sys.executable, "-m", "benchmarks.contenders", contender.module, given, returned],
                 env=devices | os.environ | contender.environment | {"HF_HUB_DISABLE_TELEMETRY": "1"},
@@ -75,7 +82,8 @@ class Record:
                 text=True,
             )
             if process.returncode:
-                sys.exit(f"{self.contender} failed on {self.workload.task}:\n{process.stderr}")
+                raise ContenderError(f"{self.contender} failed on {self.workload.task}:\n{process.stderr}")
+            sys.stderr.writelines(each for each in process.stderr.splitlines(True) if "slower" in each)
             return json.loads(returned.read_text())
 
     def summary(self, limit: Limit) -> dict:

@@ -37,6 +37,7 @@ class Workload:
     micro_batch_rows: int
     lora: bool = False
     ranks: int = 1
+    compile_layers: bool = False
     batches: list[list[dict]] = field(default_factory=list)
     encoded: list[list[Encoded]] = field(default_factory=list)
 

@@ -56,7 +56,8 @@ def module_settings(workload: Workload, grader: Any, environment: Any) -> tuple[
         "env_grpo": ("EnvGRPO", grouped | {"environment": environment, "max_turns": TURNS}),
     }[workload.task]
     role = "backbone" if workload.task == "reward" else "actor"
-    return kind, own | {role: workload.model, "lr": LEARNING_RATE, "lora": LORA if workload.lora else None}
+    options = {"lora": LORA if workload.lora else None, "compile_layers": workload.compile_layers}
+    return kind, own | options | {role: workload.model, "lr": LEARNING_RATE}
 
 
 def trainer_settings(workload: Workload) -> dict:
