@@ -45,8 +45,12 @@ class Waits(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         is_masked = name == "__getitem__" and getattr(args[1], "dtype", None) == torch.bool
-        if name in READS or is_masked or (name == "tensor" and "device" in kwargs):
-            self.found.append(f"{name} in {sys._getframe(1).f_code.co_name}")
+        is_copy = (name == "tensor" and "device" in kwargs) or (
+            name == "to" and any(isinstance(each, torch.device) for each in args)
+        )
+        caller = sys._getframe(1).f_code.co_name
+        if name in READS or is_masked or (is_copy and caller != "to_device"):
+            self.found.append(f"{name} in {caller}")
         return function(*args, **kwargs)
 
 

@@ -46,6 +46,13 @@ def test_ppo_with_lora_and_recomputed_layers_runs_as_it_does_uncompiled():
     )
 
 
+def test_routers_are_heard_after_the_critic_has_run_without_them():
+    options = {"router_loss": 0.5, "critic_warmup": 1, "kl_beta": 0} | PLAIN_SGD
+    assert_runs_agree(
+        *(fit(ppo("mixtral", compile_layers=each, **options), prompts(), 2) for each in (True, False))
+    )
+
+
 def on_two_ranks():
     return [
         fit(
@@ -63,7 +70,21 @@ def test_two_ranks_run_as_one_does_uncompiled():
         assert_runs_agree(run, fit(sft(**PLAIN_SGD), uneven_chats()))
 
 
+def patched():
+    model = tiny_model()
+    model.model.layers[0].forward = model.model.layers[0].forward
+    return model
+
+
 @pytest.mark.filterwarnings("ignore:.*slower padded route")
-def test_the_padded_route_is_refused():
-    with pytest.raises(UsageError, match=r"compile_layers cannot apply: .* padded route"):
-        fit(sft("lfm2", compile_layers=True), uneven_chats())
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"architecture": "lfm2"}, "padded route"),
+        ({"dropout": True}, "dropout"),
+        ({"actor": patched()}, "replaced"),
+    ],
+)
+def test_what_cannot_be_compiled_is_refused(options, reason):
+    with pytest.raises(UsageError, match=f"compile_layers cannot apply.*{reason}"):
+        fit(sft(compile_layers=True, **options), uneven_chats())

@@ -126,6 +126,18 @@ def test_a_model_that_mixes_tokens_outside_attention_is_found_out():
     assert_matches_plain(model, runner, random_rows([4, 9], shared=3))
 
 
+@pytest.mark.parametrize("lowest", [-torch.inf, torch.finfo().min])
+def test_tokens_that_a_model_rules_out_are_found_out(lowest):
+    def rule_out(_module, _inputs, output):
+        output.logits = output.logits.index_fill(-1, torch.arange(100), lowest)
+
+    model = tiny_model()
+    model.register_forward_hook(rule_out)
+    with pytest.warns(UserWarning, match="logits in a way of its own"):
+        runner = LanguageModel(model, torch.float32)
+    assert_matches_plain(model, runner, [([101, 150, 120, 200], [True] * 4), ([130, 140], [True] * 2)])
+
+
 def test_a_cap_that_the_config_does_not_declare_is_found_out():
     def cap(_module, _inputs, output):
         output.logits = 30 * torch.tanh(output.logits / 30)

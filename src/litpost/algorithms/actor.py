@@ -95,6 +95,7 @@ class ActorModule(LightningModule):
         if micro_batch_tokens is not None:
             require_count("micro_batch_tokens", micro_batch_tokens)
         require(not (lora and self.is_reactive), "lora cannot apply to a reactive model.")
+        require(not (compile_layers and dropout), "compile_layers cannot apply with dropout.")
         require(not (compile_layers and self.is_reactive), "compile_layers cannot apply to a reactive model.")
         is_remote = isinstance(actor, str) and not Path(actor).expanduser().exists()
         require(revision is None or is_remote, "revision cannot apply: the actor is not a name on the Hub.")

@@ -197,7 +197,7 @@ class PostTrainingModule(WatchedModule, ABC):
 
     def _routed_terms(self, pack: Pack) -> Sequence[Term]:
         """Each pack's balancing loss counts by its trained tokens."""
-        with self.backbones()[0].noting_routes() as logits:
+        with self.backbones()[0].noting_router_logits() as logits:
             terms = self._terms(pack)
         if not logits or pack.is_filler:
             return terms

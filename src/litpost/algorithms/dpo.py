@@ -99,7 +99,8 @@ class DPO(PostTrainingModule):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if self.reference_cache is not None and self.reference is not None:
-            self.reference_cache.start(self.reference, self.runners.dtype, self.trainer.strategy.root_device)
+            device = self.trainer.strategy.root_device
+            self.reference_cache.start(self.reference, self.runners.dtype, device, self.compile_layers)
 
     @torch.no_grad()
     def _fill_cache(self) -> None:

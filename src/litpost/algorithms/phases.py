@@ -44,6 +44,9 @@ class Clock:
             return time.perf_counter()
         return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(enable_timing=True))
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()  # Events cannot be copied.
+
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         """An error leaves the clock in the phase that raised it."""

@@ -38,10 +38,12 @@ class ReferenceCache:
         self.is_filled = False
         self._table: Table = {}
 
-    def start(self, model: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> None:
+    def start(
+        self, model: PreTrainedModel, dtype: torch.dtype, device: torch.device, is_compiled: bool
+    ) -> None:
         """Forgets the last run's entries, and names the file for this one."""
         self.is_filled, self._table = False, {}
-        self._name = _fingerprint(model, dtype, device)
+        self._name = _fingerprint(model, f"{dtype}, compiled" if is_compiled else str(dtype), device)
 
     def lookup(self, pack: Pack[Pair]) -> Tensor:
         return pack.tensor(np.stack([self._table[_key(pair)] for pair in pack.items]))
@@ -81,13 +83,13 @@ def _key(pair: Pair) -> bytes:
     return digest.digest()
 
 
-def _fingerprint(model: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> str:
+def _fingerprint(model: PreTrainedModel, arithmetic: str, device: torch.device) -> str:
     config = model.config.to_dict()
     settings = {
         name: config[name] for name in config if name not in ("_name_or_path", "transformers_version")
     }
     scales = [layer.scaling for layer in adapted_layers(model).values()]
-    described = [settings, scales, str(dtype), device.type, weights_digest(model.state_dict().items())]
+    described = [settings, scales, arithmetic, device.type, weights_digest(model.state_dict().items())]
     return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 

@@ -41,6 +41,7 @@ _OTHER_NAMES = {
     "peft_config": "lora",
     "ref_model": "reference",
     "reward_funcs": "graders",
+    "torch_compile": "compile_layers",
 }
 
 

@@ -30,7 +30,7 @@ Forward = Callable[[Tensor, Tensor, Attention], Tensor]
 
 
 def use_custom_attention(model: PreTrainedModel) -> None:
-    """From here on, `model` runs only through `run_backbone`."""
+    """From here on, `model` runs only through `backbone_output`."""
     AttentionInterface.register(_IMPLEMENTATION, _attend)
     AttentionMaskInterface.register(_IMPLEMENTATION, _describe_mask)
     model.set_attn_implementation(_IMPLEMENTATION)

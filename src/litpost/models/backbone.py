@@ -73,7 +73,7 @@ class Backbone:
             f"compile_layers cannot apply: {type(source).__name__} takes the padded route.",
         )
         self._rope_switch = rope_switch(source)
-        self._routes: list[Tensor] | None = None
+        self._router_logits: list[Tensor] | None = None
         self._copy = WorkingCopy(source, self._casts)
         if self.packed:
             use_custom_attention(self._copy.model)
@@ -118,30 +118,36 @@ class Backbone:
             return self._copy.call(partial(self._run_tree if self.packed else self._run_padded, model, pack))
 
     @contextmanager
-    def noting_routes(self) -> Iterator[list[Tensor]]:
+    def noting_router_logits(self) -> Iterator[list[Tensor]]:
         """Collects a mixture of experts' router logits, of real tokens only."""
-        self._routes = []
+        self._router_logits = []
         try:
-            yield self._routes
+            yield self._router_logits
         finally:
-            self._routes = None
+            self._router_logits = None
 
     def _options(self) -> dict[str, bool]:
-        return {"output_router_logits": True} if self._routes is not None and torch.is_grad_enabled() else {}
+        return (
+            {"output_router_logits": True}
+            if self._router_logits is not None and torch.is_grad_enabled()
+            else {}
+        )
 
-    def _note_routes(self, output: Any, is_real: Any = slice(None)) -> None:
-        if self._routes is not None and self._options():
+    def _note_router_logits(self, output: Any, real_tokens: Any = slice(None)) -> None:
+        if self._router_logits is not None and self._options():
             require(
                 getattr(output, "router_logits", None),
                 "router_loss cannot apply: the model gives no router logits.",
             )
-            self._routes += [each.flatten(0, -2)[is_real] for each in output.router_logits]
+            self._router_logits += [each.flatten(0, -2)[real_tokens] for each in output.router_logits]
 
     def _run_tree(self, model: PreTrainedModel, pack: Pack) -> Tensor:
         tree = pack.tree
         attention = TreeAttention(tree, self.device)
         ids, positions = pack.tensor(tree.ids), pack.tensor(tree.positions)
-        self._note_routes(output := backbone_output(model, ids, positions, attention, **self._options()))
+        self._note_router_logits(
+            output := backbone_output(model, ids, positions, attention, **self._options())
+        )
         hidden = output.last_hidden_state[0]
         nodes = [
             path[each.target_positions - 1] for path, each in zip(tree.paths, pack.sequences, strict=True)
@@ -156,7 +162,7 @@ class Backbone:
             ids[row, : len(sequence.inputs)] = sequence.inputs
             mask[row, : max(len(sequence.inputs), 1)] = 1
         output = self.route.padded_output(model, pack.tensor(ids), pack.tensor(mask), **self._options())
-        self._note_routes(output, pack.tensor(np.flatnonzero(mask)))
+        self._note_router_logits(output, pack.tensor(np.flatnonzero(mask)))
         states = self.route.states_in(output)
         places = [row * width + each.target_positions - 1 for row, each in enumerate(pack.sequences)]
         return states.flatten(0, 1).index_select(0, pack.tensor(np.concatenate(places)))

@@ -27,6 +27,12 @@ def adapted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
+def is_plain_lora(layer: Any) -> bool:
+    """Whether an adapted layer only adds a product of two matrices to a linear layer's output."""
+    is_linear = type(layer).__name__ == "Linear" and type(layer.base_layer) in (nn.Linear, Conv1D)
+    return is_linear and not layer.lora_variant
+
+
 def adapter_of(model: PreTrainedModel) -> tuple[str, Any]:
     """The name and the `LoraConfig` of the model's one adapter."""
     [(name, config)] = model.peft_config.items()
@@ -113,8 +119,7 @@ def unfreeze_adapter(model: PreTrainedModel) -> None:
 def drop_idle_layers(model: nn.Module) -> None:
     """Takes out the adapter layers that add exactly nothing, as new ones do."""
     for name, layer in adapted_layers(model).items():
-        is_plain = isinstance(layer.base_layer, nn.Linear | Conv1D) and not layer.lora_variant
-        if is_plain and not any(weight.any() for weight in layer.lora_B.parameters()):
+        if is_plain_lora(layer) and not any(weight.any() for weight in layer.lora_B.parameters()):
             model.set_submodule(name, layer.base_layer)
 
 

@@ -7,10 +7,9 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from litpost.models.copies import copy_with
-from litpost.models.lora import adapted_layers
+from litpost.models.lora import adapted_layers, is_plain_lora
 
 
 @torch.no_grad()
@@ -45,11 +44,7 @@ def _unwrap(parent: nn.Module) -> None:
 @contextmanager
 def merged_layers(working_copy: nn.Module, source: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """For a while, plain layers stand in for the working copy's LoRA layers. DoRA's stay as they are."""
-    layers = {
-        name: layer
-        for name, layer in adapted_layers(working_copy).items()
-        if type(layer.base_layer) in (nn.Linear, Conv1D) and not layer.lora_variant
-    }
+    layers = {name: layer for name, layer in adapted_layers(working_copy).items() if is_plain_lora(layer)}
     try:
         for name, layer in layers.items():
             original = source.get_submodule(name)

@@ -63,7 +63,11 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
     is_exact = torch.allclose(product.double(), matrix.double() @ matrix.double(), atol=1e-4)
     # Attention scores in the thousands, which real models have, round to parts in 10,000 even in fp32.
     tolerance = 1e-3 if is_exact else 3e-2
-    return found.shape == expected.shape and bool((found - expected).norm() <= tolerance * expected.norm())
+    is_ruled_out = expected < -1e30  # A masked logit would make any difference look small.
+    if not torch.equal(found < -1e30, is_ruled_out):
+        return False
+    found, expected = found[~is_ruled_out], expected[~is_ruled_out]
+    return bool((found - expected).norm() <= tolerance * expected.norm())
 
 
 def _ignores_padding(model: PreTrainedModel, route: Route) -> bool:

@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
-from litpost.models.lora import adapted_layers
+from litpost.models.lora import adapted_layers, is_plain_lora
 from litpost.models.norms import fuse_norms
 
 
@@ -17,8 +16,7 @@ def use_shortcuts(model: nn.Module) -> None:
         if type(module) is NewGELUActivation and "forward" not in vars(module):
             module.forward = partial(nn.functional.gelu, approximate="tanh")  # type: ignore[method-assign]
     for layer in adapted_layers(model).values():
-        is_linear = type(layer).__name__ == "Linear" and type(layer.base_layer) in (nn.Linear, Conv1D)
-        if is_linear and not layer.lora_variant and "forward" not in vars(layer):
+        if is_plain_lora(layer) and "forward" not in vars(layer):
             layer.forward = partial(_adapted, layer, layer.active_adapters[0])
 
 

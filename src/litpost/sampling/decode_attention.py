@@ -33,10 +33,10 @@ class DecodeAttention:
         self.prompts = rounded(len(cache.prompts.lengths), cache.prompts.slots)
         self.seats = rounded(int(np.bincount(self.owners).max()), self.rows)  # A prompt's most rows.
         self.shape = self.rows, self.prompts, self.seats, cache.rows.width, cache.prompts.width
-        self.prompt_lengths, self.offsets = np.zeros((2, self.rows), np.int64)
-        self.prompt_lengths[: len(self.owners)] = np.array(cache.prompts.lengths)[self.owners]
+        prompt_lengths, self.offsets = np.zeros((2, self.rows), np.int64)
+        prompt_lengths[: len(self.owners)] = np.array(cache.prompts.lengths)[self.owners]
         self.offsets[: len(self.owners)] = np.array(cache.rows.lengths) - 1
-        self.positions = to_device(self.prompt_lengths + self.offsets, self.device)
+        self.positions = to_device(prompt_lengths + self.offsets, self.device)
         self._masks: dict[tuple[int | None, int], Tensor] = {}
         self._layouts: dict[int, list[Tensor]] = {}
         self.rewound()

@@ -86,7 +86,7 @@ def extend(
     """Add a token to each draft, from its row of `logits`."""
     uniforms = np.stack([draft.random.random(UNIFORMS_PER_TOKEN, dtype=np.float32) for draft in drafts])
     tokens, log_probs = choose(logits, to_device(uniforms, logits.device), rules)
-    # The only read from the device for a token. Ids are far below 2^24, so fp32 holds them exactly.
+    # One read from the device. Ids are far below 2^24, so fp32 holds them exactly.
     for draft, (token, log_prob) in zip(drafts, torch.stack([tokens, log_probs], 1).tolist(), strict=True):
         require(
             not math.isnan(log_prob), "The model's logits are not finite. If training diverged, lower lr."

@@ -47,7 +47,8 @@ class Request(NamedTuple):
 
     Attributes:
         limit: The most tokens to sample, if that is fewer than the rules allow.
-        memory: An earlier completion's, which spares reading what the two have in common.
+        memory: An earlier completion's, which spares reading what the two have in common. For a
+            reactive model, the state that it answers from.
         remember: Whether to give the completion a memory.
     """
 
