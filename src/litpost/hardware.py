@@ -1,7 +1,6 @@
 """Defaults, and ways to do a thing, that depend on the machine."""
 
 import ctypes
-import math
 import mmap
 import platform
 from collections.abc import Iterator
@@ -57,11 +56,6 @@ def to_device(values: ArrayLike, device: torch.device) -> Tensor:
     """An ordinary copy to a GPU would wait for all the work that is queued there."""
     tensor = torch.from_numpy(np.asarray(values))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-
-def exp_(values: Tensor) -> Tensor:
-    """In place. On AMD's CPUs, MKL's `exp` takes three times as long as this."""
-    return values.mul_(math.log2(math.e)).exp2_() if values.is_cpu else values.exp_()
 
 
 @contextmanager

@@ -78,7 +78,7 @@ def test_the_manuals_config_runs(litpost, config):
 
 def test_running_out_of_memory_is_a_plain_error(litpost, sft_arguments, monkeypatch):
     monkeypatch.setattr("litpost.SFT.loss", lambda *_: bytearray(2**60))
-    with pytest.raises(SystemExit, match=r"Memory ran out\. Set micro_batch_tokens to 512"):
+    with pytest.raises(SystemExit, match=r"Memory ran out\. Set micro_batch_tokens to 1024"):
         litpost("fit", *sft_arguments)
 
 

@@ -124,7 +124,7 @@ def exhaust(*_, **__):
 @pytest.mark.parametrize(
     ("build", "where", "advice"),
     [
-        (sft, "litpost.SFT.loss", "Set micro_batch_tokens to 512."),
+        (sft, "litpost.SFT.loss", "Set micro_batch_tokens to 1024."),
         (
             lambda: sft(micro_batch_tokens=8),
             "litpost.SFT.loss",
@@ -136,7 +136,7 @@ def exhaust(*_, **__):
             r"Limit rows to \d+ tokens",
         ),
         (sft, "litpost.algorithms.base.clip_gradients", "optimizer's state do not fit. Train with lora"),
-        (grpo, "litpost.sampling.cached.extend", "set sampler_cache_gb to 1, and micro_batch_tokens to 512"),
+        (grpo, "litpost.sampling.cached.extend", "set sampler_cache_gb to 1, and micro_batch_tokens to 1024"),
     ],
 )
 def test_running_out_of_memory_says_what_to_lower(build, where, advice, monkeypatch):

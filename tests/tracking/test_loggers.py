@@ -70,7 +70,7 @@ def test_every_tracker_holds_the_same_run_after_a_failure_and_a_resume():
     expected = watched(False, folder="unbroken")
     killed_in_step_4(loggers())
     assert from_mlflow("sqlite:///run/logs/mlflow.db")[1].info.status == "FAILED"
-    watched(loggers(), options={"micro_batch_tokens": 99})
+    watched(loggers(), options={"micro_batch_tokens": 1999})  # The same packs, which round alike.
 
     table = {name: list(values.dropna().items()) for name, values in history("run").items()}
     assert_holds_the_run(table, expected)
@@ -92,7 +92,7 @@ def test_every_tracker_holds_the_same_run_after_a_failure_and_a_resume():
         "3",
         "2048",
     )
-    assert tracked.data.tags["resumed.micro_batch_tokens"] == "99"
+    assert tracked.data.tags["resumed.micro_batch_tokens"] == "1999"
     assert_has_media(client, tracked)
 
     scalars, settings, ids = from_wandb("run/logs/wandb")

@@ -67,6 +67,9 @@ def plain_errors() -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if twice := re.match(r"Found more than one stateful callback of type `(\w+)`", str(error)):
             raise UsageError(f"trainer.callbacks has two of {twice[1]}. Join them in one.") from error
+        if type(error).__name__ in ("InductorError", "TritonMissing"):
+            reason = str(error).partition("\n")[0]
+            raise UsageError(f"torch.compile failed ({reason}). Set compile_layers: false.") from error
         if not is_out_of_memory(error):
             raise
         raise UsageError(

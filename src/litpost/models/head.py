@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from litpost.hardware import exp_
 from litpost.models.compiling import compiled
 
 # Logits in one slice: on a CPU few enough to stay in cache, elsewhere enough to fill the device.
@@ -96,7 +95,7 @@ def _summary(
     nearest, is_inside = _locate(columns, logits.shape[1])
     chosen, peak = logits.gather(1, nearest).where(is_inside, 0), logits.amax(1, keepdim=True)
     logits -= peak
-    weights = exp_(logits.clone() if with_entropy else logits)
+    weights = logits.exp() if with_entropy else logits.exp_()
     moment = logits.mul_(weights).sum(1, keepdim=True) if with_entropy else torch.zeros_like(peak)
     return chosen, peak, weights.sum(1, keepdim=True), moment
 
@@ -126,7 +125,7 @@ def _errors(
     logits -= softmax.peak
     # A log-probability's gradient is the one-hot target less p; the entropy's is -p (logit - mean).
     spread = None if softmax.mean is None else (logits - softmax.mean).mul_(entropy_gradient[:, None] * slope)
-    errors = exp_(logits)
+    errors = logits.exp_()
     if spread is not None:
         spread *= errors
     nearest, is_inside = _locate(columns, logits.shape[1])

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from litpost.hardware import exp_
 from litpost.sampling.interface import SamplingRules
 
 # A draw picks a block of the vocabulary and then a token in it. Two short running sums are faster than
@@ -18,7 +17,7 @@ def choose(logits: Tensor, uniforms: Tensor, rules: SamplingRules) -> tuple[Tens
     logits -= logits.amax(-1, keepdim=True)
     if rules.temperature not in (0, 1):
         logits /= rules.temperature
-    weights = exp_(logits.clone())
+    weights = logits.exp()
     log_total = weights.sum(-1).log()
     tokens = logits.argmax(-1) if rules.temperature == 0 else _draw(_cut_off(weights, rules), uniforms)
     return tokens, logits.gather(1, tokens[:, None])[:, 0] - log_total
