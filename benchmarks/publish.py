@@ -131,6 +131,7 @@ def scaling(results: Results) -> str:
             ratio(sft["litpost"], sft["plain_with_our_allocator"]),
             "",
         ],
+        ["SFT with `compile_layers` against without", ratio(sft["compiled"], sft["litpost"]), ""],
     ]
     return markdown(["What", "Measured", "Goal"], rows)
 
