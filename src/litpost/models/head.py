@@ -128,10 +128,10 @@ def _errors(
     errors = logits.exp_()
     if spread is not None:
         spread *= errors
-    nearest, is_inside = _locate(columns, logits.shape[1])
     if torch.compiler.is_compiling():  # A scatter would be a pass of its own.
         errors -= softmax.total * (torch.arange(logits.shape[1], device=logits.device) == columns)
     else:
+        nearest, is_inside = _locate(columns, logits.shape[1])
         errors.scatter_add_(1, nearest, -softmax.total * is_inside)
     errors.mul_(slope * gradient[:, None])
     return (errors if spread is None else errors.add_(spread)).to(products.dtype)

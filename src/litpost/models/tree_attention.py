@@ -73,19 +73,15 @@ def _tile_bounds(tree: PrefixTree, size: int) -> list[int]:
     run_ends += -run_ends % _SHAPE_STEP
     bounds = [0]
     while (start := bounds[-1]) < len(tree):
-        near = run_ends[
-            (run_ends >= start + size // 4) & (run_ends > start) & (run_ends <= start + size * 5 // 4)
-        ]
+        near = run_ends[(run_ends >= start + max(size // 4, 1)) & (run_ends <= start + size * 5 // 4)]
         bounds.append(min(int(near[-1]) if len(near) else start + size, len(tree)))
     return bounds
 
 
 def _cut_tiles(tree: PrefixTree, window: int | None, device: torch.device) -> list[_Tile]:
     ends, positions = (to_device(array, device) for array in (tree.subtree_ends, tree.positions))
-    tiles = []
-    for start, stop in pairwise(
-        _tile_bounds(tree, _TILE_ON_CPU if device.type == "cpu" else _TILE_ELSEWHERE)
-    ):
+    size, tiles = _TILE_ON_CPU if device.type == "cpu" else _TILE_ELSEWHERE, []
+    for start, stop in pairwise(_tile_bounds(tree, size)):
         # In depth-first order, a tile needs only its own nodes and the ancestors of its first.
         needed = tree.subtree_ends[:stop] > start
         if window is not None:
