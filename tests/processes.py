@@ -30,17 +30,22 @@ def _main(folder, variables, function, arguments):
         torch.distributed.barrier()
 
 
+def variables_of(ranks):
+    """Each rank's environment variables."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    return [
+        {"PL_GLOBAL_SEED": "0"} | (meeting | {"LOCAL_RANK": str(rank)} if ranks > 1 else {})
+        for rank in range(ranks)
+    ]
+
+
 @contextmanager
 def started(function, *arguments, ranks=1, folder=None):
     """`function(*arguments)` on each rank. What one prints goes to `rankN.log`."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     processes = []
-    for rank in range(ranks):
-        variables = {"PL_GLOBAL_SEED": "0"}
-        if ranks > 1:
-            variables |= {"LOCAL_RANK": str(rank), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    for variables in variables_of(ranks):
         processes.append(
             _context.Process(target=_main, args=(folder or Path.cwd(), variables, function, arguments))
         )

@@ -11,6 +11,7 @@ from litpost.errors import UsageError
 
 T = TypeVar("T")
 _run_name = ""
+_last_barrier: Any = None
 
 
 def store_key(name: str) -> str:
@@ -58,6 +59,16 @@ class Ranks:
             if self.index == 0:
                 store.set(key, "")
             store.wait([key])
+
+    def leave_together(self) -> None:
+        """A barrier after which the process may exit. All ranks must call it.
+
+        gloo aborts a process if one of its threads frees a tensor while Python shuts down. A barrier owns
+        the collectives that those threads still held, so keeping it leaves them nothing to free.
+        """
+        global _last_barrier
+        if self.count > 1 and (_last_barrier := dist.barrier(async_op=dist.get_backend() != "nccl")):
+            _last_barrier.wait()
 
     def share(self, items: list[T]) -> list[T]:
         """This rank's run of neighbouring items. The runs differ in length by at most one."""

@@ -316,7 +316,7 @@ class ActorModule(LightningModule):
     def _end_run(self) -> None:
         if self.runners.shards:
             self.runners.shards.unshard()
-            self.trainer.strategy.barrier()  # gloo aborts a process that exits while it frees that gather.
+            self.ranks.leave_together()
             self.cpu()
         self.runners = Runners()
 

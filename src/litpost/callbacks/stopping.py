@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_info
 
+from litpost.algorithms.trainer_settings import ranks_of
 from litpost.cluster import signals, slurm
 from litpost.errors import RunStopped
 
@@ -35,7 +36,7 @@ def stop(trainer: Trainer, folder: Path, reasons: set[str], may_requeue: bool) -
             (folder / EXIT_FILE).unlink(missing_ok=True)
         if job:
             slurm.requeue(job)
-    trainer.strategy.barrier()  # A rank that left sooner could have the others killed.
+    ranks_of(trainer).leave_together()  # A rank that left sooner could have the others killed.
     # Lightning's launcher kills its own process when one that it started ends with a status.
     environment = getattr(trainer.strategy, "cluster_environment", None)
     is_started_by_lightning = isinstance(environment, LightningEnvironment) and trainer.local_rank > 0

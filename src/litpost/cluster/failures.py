@@ -47,7 +47,8 @@ class FailTogether(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._stop_watching()
-        trainer.strategy.barrier()  # Or the first rank's exit would look like its death.
+        # Or the first rank's exit would look like its death.
+        Ranks(trainer.global_rank, trainer.world_size).leave_together()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._thread is None:
