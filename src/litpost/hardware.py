@@ -92,6 +92,16 @@ def _has_bf16_without_amx() -> bool:
 
 
 @cache
+def openmp() -> ctypes.CDLL | None:
+    """PyTorch's OpenMP, if it has GNU's interface. A second pool of threads would fight it for the cores."""
+    library = ctypes.CDLL(torch._C.__file__)
+    if not hasattr(library, "GOMP_parallel"):
+        return None
+    library.omp_get_thread_num.argtypes = library.omp_get_num_threads.argtypes = ()
+    return library
+
+
+@cache
 def keep_freed_memory() -> None:
     """Have glibc reuse large freed blocks. By default each is unmapped and page-faulted in again."""
     if platform.libc_ver()[0] == "glibc":

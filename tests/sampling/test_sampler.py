@@ -60,7 +60,7 @@ def test_log_probs_are_the_full_softmax_at_the_sampling_temperature(architecture
         torch.testing.assert_close(torch.tensor(completion.log_probs), expected.cpu(), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "lfm2"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gemma3_text", "gpt2", "lfm2"])
 def test_bf16_log_probs_are_near_the_exact_ones(architecture):
     model = tiny_model(architecture)
     completions = sampler(model, dtype=torch.bfloat16).sample(

@@ -56,15 +56,10 @@ def backbone_output(
     )
 
 
-def for_scores(tensor: Tensor) -> Tensor:
-    """Queries or keys in the type that `attention_scores` multiplies."""
-    return tensor if tensor.is_cuda else tensor.float()
-
-
 def attention_scores(queries: Tensor, keys: Tensor) -> Tensor:
     """Batched products in fp32. Some models' keys have large biases, beside which bf16 loses the signal."""
-    if keys.dtype == torch.float32:
-        return torch.bmm(queries, keys.mT)
+    if keys.dtype == torch.float32 or not keys.is_cuda:
+        return torch.bmm(queries.float(), keys.float().mT)
     return torch.bmm(queries, keys.mT, out_dtype=torch.float32)
 
 

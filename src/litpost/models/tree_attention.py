@@ -16,7 +16,6 @@ from litpost.models.attention import (
     additive_mask,
     attention_scores,
     attention_weights,
-    for_scores,
 )
 from litpost.models.flash_attention import FlashRuns, flash_attention_works
 
@@ -62,7 +61,7 @@ class _Tile:
     def weights(self, queries: Tensor, keys: Tensor, options: LayerOptions) -> tuple[Tensor, Tensor]:
         """The softmax weights, and what `attention_weights` leaves of the scores."""
         with quick_fp32_products(keys.device):
-            scores = attention_scores(for_scores(queries), for_scores(keys))
+            scores = attention_scores(queries, keys)
         weights = attention_weights(scores.unflatten(1, (len(self.mask), -1)), self.mask, options, keys.dtype)
         return weights.flatten(1, 2), scores
 

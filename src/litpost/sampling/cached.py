@@ -13,6 +13,7 @@ from litpost.data.sequences import as_ids
 from litpost.hardware import to_device
 from litpost.models.attention import Forward, run_backbone
 from litpost.sampling.cache import Cache, pop_swapping
+from litpost.sampling.cpu_attention import CpuDecodeAttention
 from litpost.sampling.decode_attention import DecodeAttention
 from litpost.sampling.drafts import Draft, LocalSampler, by_prompt, extend
 from litpost.sampling.fused import FusedBackbone, can_fuse
@@ -72,9 +73,10 @@ class CachedSampler(LocalSampler[Forward]):
         """From each row's last token to its hidden state."""
         if isinstance(model, FusedBackbone) and (recorder := Recorder.on(self.model.device)):
             return GraphedSteps(model, cache, recorder)
+        kind = CpuDecodeAttention if CpuDecodeAttention.can_read(cache) else DecodeAttention
 
         def step(tokens: Tensor) -> Tensor:
-            attention = DecodeAttention(cache)
+            attention = kind(cache)
             return model(tokens, attention.positions, attention)
 
         return step

@@ -12,7 +12,6 @@ from litpost.models.attention import (
     additive_mask,
     attention_scores,
     attention_weights,
-    for_scores,
 )
 from litpost.sampling.cache import Cache
 
@@ -60,11 +59,11 @@ class DecodeAttention:
         rows, heads, size = key.shape
         new_places, by_prompt, by_row = self._layout(heads)
         (prompt_keys, keys), (prompt_values, values) = next(self._stored), next(self._stored)
-        keys.view(-1, size).index_put_((new_places,), for_scores(key))
+        keys.view(-1, size).index_put_((new_places,), key)
         values.view(-1, value.shape[2]).index_put_((new_places,), value)
         # The query heads that share a key head are that head's queries.
         group = query.shape[1] // heads
-        query = for_scores(query).reshape(-1, group, size)
+        query = query.reshape(-1, group, size)
 
         def for_prompts(left: Tensor) -> Tensor:
             return left.index_select(0, by_prompt).view(-1, self.seats * group, left.shape[2])

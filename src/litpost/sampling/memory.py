@@ -14,7 +14,6 @@ from litpost.models.attention import (
     additive_mask,
     attention_scores,
     attention_weights,
-    for_scores,
 )
 
 _TILE = 256
@@ -58,7 +57,7 @@ class ContinuedAttention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         outputs, layer = [], len(self.own[0])
-        runs = (each.split(self.counts) for each in (query, for_scores(key), value))
+        runs = (each.split(self.counts) for each in (query, key, value))
         for memory, own, queries, *new in zip(self.memories, self.own, *runs, strict=True):
             own += [torch.cat([memory.own[layer + side], new[side]]) for side in (0, 1)]
             keys, values = (torch.cat([memory.opening[layer + side], own[layer + side]]) for side in (0, 1))
@@ -75,7 +74,7 @@ class ContinuedAttention:
             places = torch.arange(length, device=keys.device)
             behind = places[-count:, None] - places
             self._masks[shape] = additive_mask((behind >= 0) & (behind < (options.window or length)))[:, None]
-        grouped = for_scores(queries).unflatten(1, (heads, -1)).transpose(0, 1).flatten(1, 2)
+        grouped = queries.unflatten(1, (heads, -1)).transpose(0, 1).flatten(1, 2)
         with quick_fp32_products(keys.device):
             scores = attention_scores(grouped, keys.transpose(0, 1)).unflatten(1, (count, -1))
         weights = attention_weights(scores, self._masks[shape], options, values.dtype).flatten(1, 2)

@@ -10,7 +10,7 @@ from torch import Tensor
 from litpost.data.planning import Cutter
 from litpost.data.tree import PrefixTree
 from litpost.hardware import to_device
-from litpost.models.attention import Forward, LayerOptions, for_scores
+from litpost.models.attention import Forward, LayerOptions
 from litpost.models.tree_attention import TreeAttention
 from litpost.sampling.drafts import Draft
 from litpost.sampling.memory import ContinuedAttention, Memory
@@ -69,5 +69,5 @@ class _RecordingAttention(TreeAttention):
         self.recorded: list[Tensor] = []
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
-        self.recorded += [for_scores(key).contiguous(), value.contiguous()]
+        self.recorded += [key.contiguous(), value.contiguous()]
         return super().__call__(query, key, value, options)
