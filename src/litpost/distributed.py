@@ -67,7 +67,12 @@ class Ranks:
         the collectives that those threads still held, so keeping it leaves them nothing to free.
         """
         global _last_barrier
-        if self.count > 1 and (_last_barrier := dist.barrier(async_op=dist.get_backend() != "nccl")):
+        if self.count == 1:
+            return
+        if dist.get_backend() == "nccl":
+            dist.barrier()
+        else:
+            _last_barrier = dist.barrier(async_op=True)
             _last_barrier.wait()
 
     def share(self, items: list[T]) -> list[T]:

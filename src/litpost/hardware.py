@@ -97,7 +97,7 @@ def openmp() -> ctypes.CDLL | None:
     library = ctypes.CDLL(torch._C.__file__)
     if not hasattr(library, "GOMP_parallel"):
         return None
-    library.omp_get_thread_num.argtypes = library.omp_get_num_threads.argtypes = ()
+    library.omp_get_thread_num.argtypes = library.omp_get_num_threads.argtypes = ()  # Numba needs them.
     return library
 
 

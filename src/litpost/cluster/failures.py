@@ -1,8 +1,10 @@
 """An error on one rank ends them all."""
 
+import atexit
 import os
 import sys
 import threading
+import time
 import traceback
 from contextlib import suppress
 from datetime import timedelta
@@ -34,7 +36,8 @@ class FailTogether(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         assert dist.group.WORLD is not None
-        Ranks(trainer.global_rank, trainer.world_size).begin_run()
+        self._ranks = Ranks(trainer.global_rank, trainer.world_size)
+        self._ranks.begin_run()
         store: Any = dist.group.WORLD.get_group_store()
         self._store = store
         self._first_key = store_key("first failure")
@@ -47,10 +50,11 @@ class FailTogether(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._stop_watching()
-        # Or the first rank's exit would look like its death.
-        Ranks(trainer.global_rank, trainer.world_size).leave_together()
+        self._ranks.leave_together()  # Or the first rank's exit would look like its death.
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        # A rank that fails cannot call `leave_together`, so it gives gloo's threads time instead.
+        atexit.register(time.sleep, 0.2)
         if self._thread is None:
             return
         if isinstance(exception, RunStopped):

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from transformers import PreTrainedModel
@@ -27,7 +27,9 @@ class Shards:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
-        self._mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        assert dist.group.WORLD is not None
+        # Not a group of its own, which `Ranks.leave_together` would not cover.
+        self._mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
         self._roots: list[Any] = []
         self._replicas: dict[nn.Parameter, nn.Parameter] = {}
         self._set_aside: dict[nn.Module, dict[str, Any]] = {}

@@ -16,8 +16,11 @@ class CpuDecodeAttention:
 
     @staticmethod
     def can_read(cache: Cache) -> bool:
-        is_bf16 = all(each.is_cpu and each.dtype == torch.bfloat16 for each in cache.rows.tensors)
-        return is_bf16 and openmp() is not None
+        if not all(each.is_cpu and each.dtype == torch.bfloat16 for each in cache.rows.tensors):
+            return False
+        import numba  # Only here and below, so that other runs need not load it.
+
+        return openmp() is not None and not numba.config.DISABLE_JIT
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
@@ -33,11 +36,12 @@ class CpuDecodeAttention:
         (prompt_keys, keys), (prompt_values, values) = next(self._stored), next(self._stored)
         rows, (_, heads, _, size), value_size = len(self.lengths), keys.shape, values.shape[3]
         group, library = query.shape[1] // heads, openmp()
-        # The kernel checks nothing.
+        # The kernel trusts these, and that the cache is contiguous.
         assert library and query.dtype == key.dtype == value.dtype == torch.bfloat16
         assert query.shape == (rows, heads * group, size)
         assert key.shape == (rows, heads, size) and value.shape == (rows, heads, value_size)
-        output = query.new_zeros(rows, heads * group, value_size, dtype=torch.float32)
+        # It cannot raise either, so a row that it fails to compute must not look like a result.
+        output = query.new_full((rows, heads * group, value_size), torch.nan, dtype=torch.float32)
         new = query.contiguous(), key.contiguous(), value.contiguous()
         tensors = *self._layout(options), *new, prompt_keys, keys, prompt_values, values, output
         addresses = (ctypes.c_void_p * len(tensors))(*map(Tensor.data_ptr, tensors))

@@ -91,6 +91,7 @@ def attention_kernel(heads: int, group: int, size: int, value_size: int) -> Any:
                     weights[seat, side * in_prompt + token] = score * factor
         for seat in range(group):
             _softmax(weights[seat], cap)
+        output.fill(0)
         for side in range(2):
             part = values[side]
             for token in range(len(part)):
