@@ -15,8 +15,8 @@ TWO = "--contenders litpost plain"
 ALL = "--tasks sft dpo kto reward grpo gspo ppo env_grpo"
 RUNS = [
     ("main", f"{GSM8K} --tasks sft --contenders litpost compiled trl plain plain_with_our_allocator"),
-    ("main", f"{GSM8K} --tasks dpo reward"),
-    ("main", f"{GSM8K} {ONCE} --tasks kto grpo ppo sampling"),
+    ("main", f"{GSM8K} --tasks dpo reward sampling"),
+    ("main", f"{GSM8K} {ONCE} --tasks kto grpo ppo"),
     ("main", f"{GSM8K} --rounds 1 --steps 1 --tasks gspo episodes env_grpo"),
     ("long prompts", f"{GSM8K} {ONCE} {TWO} --tasks dpo --rows 8 --prompt-tokens 540"),
     ("long prompts", f"{GSM8K} {SMALL} {TWO} --tasks grpo --prompt-tokens 256"),
