@@ -11,6 +11,7 @@ from benchmarks.tables import RESULTS, markdown, rate, ratio, share
 
 ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
+COMPARED = ("litpost", "trl", "plain")
 # Each task's name, and its goals against TRL and against the plain loop.
 TASKS = {
     "sft": ("SFT", 3, 2),
@@ -45,22 +46,18 @@ def against(found: dict[str, dict], other: str, goal: float | None) -> str:
     return text and f"{text} ({goal}{'' if float(text[:-1]) >= (goal or 0) else ', missed'})"
 
 
+def each_one(found: dict[str, dict], figure: str) -> str:
+    return ", ".join(f"{found[each][figure]:.1f}" if each in found else "-" for each in COMPARED)
+
+
 def main_tables(main: dict[str, dict[str, dict]]) -> dict[str, str]:
-    speed, costs, order = [], [], ("litpost", "trl", "plain")
+    speed, costs = [], []
     for task, (name, trl_goal, plain_goal) in TASKS.items():
         found = main[task]
         ratios = against(found, "trl", trl_goal), against(found, "plain", plain_goal)
-        speed.append([name, *(rate(found.get(each)) for each in order), *ratios, share(found["litpost"])])
+        speed.append([name, *(rate(found.get(each)) for each in COMPARED), *ratios, share(found["litpost"])])
         figures = ("peak_gb", "start_up_seconds", "first_step_seconds")
-        costs.append(
-            [
-                name,
-                *(
-                    ", ".join(f"{found[each][figure]:.1f}" if each in found else "-" for each in order)
-                    for figure in figures
-                ),
-            ]
-        )
+        costs.append([name, *(each_one(found, figure) for figure in figures)])
     training = list(TASKS)[:8]
     headline = [
         [label, *(ratio(main[task]["litpost"], main[task].get(other)) or "-" for task in training)]
@@ -95,6 +92,15 @@ def other_work(results: Results) -> str:
     return markdown(
         ["Work", "litpost", "Plain loop", "Against plain", "In the update alone", "Peak GB"], rows
     )
+
+
+def in_fp32(results: Results) -> str:
+    rows = []
+    for task, found in results["fp32"].items():
+        ours = found["litpost"]
+        ratios = (ratio(ours, found.get(other)) for other in ("trl", "plain"))
+        rows.append([TASKS[task][0], rate(ours), *ratios, share(ours), each_one(found, "peak_gb")])
+    return markdown(["Task", "litpost", "Against TRL", "Against plain", "Of the limit", "Peak GB"], rows)
 
 
 def interfaces(results: Results) -> str:
@@ -141,6 +147,7 @@ def tables() -> dict[str, str]:
     waits = [[name, f"{each:.2f}", f"{chores[True][name]:.2f}"] for name, each in chores[False].items()]
     return main_tables(results["main"]) | {
         "other work": other_work(results),
+        "fp32": in_fp32(results),
         "interfaces": interfaces(results),
         "scaling": scaling(results),
         "chores": markdown(["Seconds to", "Full", "LoRA"], waits),

@@ -32,6 +32,7 @@ RUNS = [
     ("distilgpt2", f"{GSM8K} {SMALL} {TWO} --tasks sft dpo grpo --model distilbert/distilgpt2"),
     ("LoRA", f"{GSM8K} {SMALL} {ALL} --lora --contenders litpost litpost_cli plain"),
     ("full", f"{GSM8K} {SMALL} {ALL} --contenders litpost litpost_cli"),
+    ("fp32", f"{GSM8K} {SMALL} {ALL} sampling --fp32"),
     ("chores", GSM8K),
 ]
 
