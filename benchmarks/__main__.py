@@ -24,7 +24,7 @@ TASKS = (*TRAINING, "sampling", "episodes")
 
 def takes_part(contender: str, task: str) -> bool:
     """TRL has no PPO, answers only tool calls in an episode, and samples as the plain loop does."""
-    if contender == "trl":
+    if CONTENDERS[contender].module == "trl":
         return task in TRAINING and task not in ("ppo", "env_grpo")
     return task in TRAINING or contender not in ("litpost_cli", "compiled", "two_ranks")
 
@@ -102,8 +102,9 @@ def main(options: argparse.Namespace, model: str) -> None:
         tokens = max(options.max_new_tokens // (work.TURNS if task in work.IN_TURNS else 1), 1)
         empty = work.Workload(task, model, device, bf16, group_size, tokens, options.plain_rows, options.lora)
         workload = filled(empty, rows, options)
+        for_trl = replace(workload, micro_batch_rows=options.trl_rows)
         records = [
-            Record(name, replace(workload, micro_batch_rows=options.trl_rows) if name == "trl" else workload)
+            Record(name, for_trl if CONTENDERS[name].module == "trl" else workload)
             for name in options.contenders
             if takes_part(name, task)
         ]

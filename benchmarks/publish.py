@@ -96,11 +96,18 @@ def other_work(results: Results) -> str:
 
 def in_fp32(results: Results) -> str:
     rows = []
-    for task, found in results["fp32"].items():
+    for task, contenders in results["fp32"].items():
+        found = {name.removesuffix("_with_our_allocator"): each for name, each in contenders.items()}
         ours = found["litpost"]
         ratios = (ratio(ours, found.get(other)) for other in ("trl", "plain"))
         rows.append([TASKS[task][0], rate(ours), *ratios, share(ours), each_one(found, "peak_gb")])
     return markdown(["Task", "litpost", "Against TRL", "Against plain", "Of the limit", "Peak GB"], rows)
+
+
+def ranks_in_fp32(results: Results) -> str:
+    tasks = results["fp32 ranks"]
+    gains = [ratio(found["two_ranks"], found["one_thread"]) for found in tasks.values()]
+    return markdown([TASKS[task][0] for task in tasks], [gains])
 
 
 def interfaces(results: Results) -> str:
@@ -148,6 +155,7 @@ def tables() -> dict[str, str]:
     return main_tables(results["main"]) | {
         "other work": other_work(results),
         "fp32": in_fp32(results),
+        "fp32 ranks": ranks_in_fp32(results),
         "interfaces": interfaces(results),
         "scaling": scaling(results),
         "chores": markdown(["Seconds to", "Full", "LoRA"], waits),

@@ -36,6 +36,7 @@ CONTENDERS = {
     "one_thread": Contender("litpost", 1, _ONE_THREAD),
     "two_ranks": Contender("litpost", 2, _ONE_THREAD),
     "trl": Contender("trl"),
+    "trl_with_our_allocator": Contender("trl", 1, {"GLIBC_TUNABLES": _KEEP_MEMORY}),
     "plain": Contender("plain"),
     "plain_with_our_allocator": Contender("plain", 1, {"GLIBC_TUNABLES": _KEEP_MEMORY}),
 }

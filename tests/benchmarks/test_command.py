@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import chores, logging_cost, memory_turns, publish
+from benchmarks import chores, logging_cost, memory_turns, publish, suite
 from benchmarks.__main__ import TASKS
 from benchmarks.workload import load_rows
 
@@ -74,3 +74,10 @@ def test_the_cost_of_logging_is_a_share_of_the_step(model_folder, monkeypatch, c
     monkeypatch.setattr(sys, "path", [*sys.path])
     logging_cost.main()
     assert 0 < float(re.search(r"s step: ([\d.]+)%", capsys.readouterr().out)[1]) < 100
+
+
+def test_each_saved_result_has_the_precision_that_its_table_names():
+    results, _ = publish.read()
+    for name, tasks in results.items():
+        precision = "fp32" if name in dict(suite.WITHOUT_BF16) else "bf16-mixed"
+        assert all(precision in each["machine"] for found in tasks.values() for each in found.values()), name
